@@ -1,0 +1,16 @@
+// The CUDA back end. Its caller has made the tensors' device current.
+#pragma once
+
+#include "../launch.h"
+
+namespace fused_act::cuda {
+
+const Kernels& kernels();
+
+// False if the build's architectures leave this GPU out.
+bool supports_current_device();
+
+template <class T>
+void run_elementwise(const Launch& launch, Queue queue);
+
+}  // namespace fused_act::cuda

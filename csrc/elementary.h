@@ -1,0 +1,124 @@
+// Elementary functions, written once over a scalar or a SIMD vector.
+//
+// Every exponential takes an argument <= 0, which no activation needs to exceed: nothing overflows,
+// and every divisor is near 1. All of them turn NaN into NaN and underflow gradually.
+#pragma once
+
+#include "polynomials.h"
+
+namespace fused_act {
+
+template <class S>
+struct Format;
+
+template <>
+struct Format<float> {
+  static constexpr int kFractionBits = 23;
+  static constexpr int kExponentBias = 127;
+  static constexpr float kLn2High = 0.693359375f;  // Short, so that multiples of it are exact.
+  static constexpr float kLn2Low = -2.12194440e-4f;
+};
+
+template <>
+struct Format<double> {
+  static constexpr int kFractionBits = 52;
+  static constexpr int kExponentBias = 1023;
+  static constexpr double kLn2High = 0.693145751953125;
+  static constexpr double kLn2Low = 1.42860682030941723212e-6;
+};
+
+constexpr double kLog2E = 1.44269504088896340736;
+
+// `Lanes` supplies the scalar S, the vector V and the few operations that C++ has no operator for.
+template <class Lanes>
+struct Math : Lanes {
+  using S = typename Lanes::S;
+  using V = typename Lanes::V;
+  using Lanes::abs;
+  using Lanes::at_least;
+  using Lanes::at_most;
+  using Lanes::divide;
+  using Lanes::fma;
+
+  static FA_INLINE V constant(double value) { return Lanes::splat(S(value)); }
+
+  static FA_INLINE V exp(V nonpositive) {
+    if constexpr (Lanes::kHardwareExp) {
+      return Lanes::exp2(nonpositive * S(kLog2E));
+    } else {
+      // Scaling in two steps reaches the subnormals, and the floor makes the scale exactly 0.
+      constexpr int kHeadroom = kFractionBits + 3;
+      constexpr double kFloor = -(kExponentBias + kHeadroom) / kLog2E;
+      const Reduced e = reduce<kHeadroom>(at_least(nonpositive, constant(kFloor)));
+      return fma(e.fraction, e.scale, e.scale) * S(1.0 / double(1ull << kHeadroom));
+    }
+  }
+
+  static FA_INLINE V expm1(V nonpositive) {
+    const Reduced e = reduce<0>(at_least(nonpositive, constant(-40)));
+    return fma(e.fraction, e.scale, e.scale - S(1));
+  }
+
+  // For 0 <= x <= 1, as 2 atanh(x / (2 + x)), arranged so that the exact x is the leading term.
+  static FA_INLINE V log1p(V x) {
+    const V s = divide(x, x + S(2));
+    return fma(s, fma(s * s, horner(atanh_polynomial(S()), s * s), -x), x);
+  }
+
+  static FA_INLINE V sigmoid(V x) {
+    const V e = exp(-abs(x));
+    return divide(x < S(0) ? e : constant(1), e + S(1));
+  }
+
+  // The slope of x * sigmoid(t), where `lever` is x * dt/dx.
+  static FA_INLINE V self_gated_slope(V t, V lever) {
+    const V e = exp(-abs(t));
+    const V r = divide(constant(1), e + S(1));
+    return fma(lever, e * r, t < S(0) ? e : constant(1)) * r;
+  }
+
+  static FA_INLINE V tanh(V x) {
+    const V e = expm1(abs(x) * S(-2));
+    return Lanes::copysign(divide(e, e + S(2)), x);
+  }
+
+  static FA_INLINE V gaussian(V x) { return exp(x * x * S(-0.5)); }
+
+  static FA_INLINE V normal_cdf(V x) {
+    const V size = at_most(abs(x), constant(40));
+    const V u = divide(size, size + S(kTailKnee));
+    const V tail = gaussian(x) * fma(u, horner(normal_tail_polynomial(S()), u), constant(0.5));
+    return x < S(0) ? tail : S(1) - tail;
+  }
+
+ private:
+  static constexpr int kFractionBits = Format<S>::kFractionBits;
+  static constexpr int kExponentBias = Format<S>::kExponentBias;
+
+  // exp(x) * 2^kHeadroom = scale * (1 + fraction)
+  struct Reduced {
+    V scale;
+    V fraction;
+  };
+
+  template <int kHeadroom>
+  static FA_INLINE Reduced reduce(V x) {
+    // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+    constexpr S kRounder = S(3ull << (kFractionBits - 1)) + kExponentBias + kHeadroom;
+    const V shifted = fma(x, constant(kLog2E), constant(kRounder));
+    const V n = shifted - kRounder;
+    const V r = fma(n, constant(-Format<S>::kLn2Low), fma(n, constant(-Format<S>::kLn2High), x));
+    return {Lanes::shift_bits_left(shifted, kFractionBits),
+            fma(r * r, horner(expm1_polynomial(S()), r), r)};
+  }
+
+  template <int N>
+  static FA_INLINE V horner(const Polynomial<S, N>& polynomial, V x) {
+    V sum = Lanes::splat(polynomial.terms[0]);
+    FA_UNROLL
+    for (int i = 1; i < N; ++i) sum = fma(sum, x, Lanes::splat(polynomial.terms[i]));
+    return sum;
+  }
+};
+
+}  // namespace fused_act

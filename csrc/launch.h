@@ -1,0 +1,163 @@
+// What a back end is asked to do. Plain structs: no tensor gets past this line.
+#pragma once
+
+#include "scalar.h"
+
+namespace fused_act {
+
+// Elements are numbered in the output's memory order. Element i has channel i / inner % channels.
+struct Box {
+  int64_t size = 0;
+  int64_t channels = 1;
+  int64_t inner = 1;
+  int64_t row = 0;  // Elements between the gaps of row-strided operands; 0 if there are none.
+};
+
+constexpr int kShortestRow = 16;
+constexpr int kRepeatedLength = 2048;
+
+// Element i is at data[i + i / box.row * gap].
+struct Operand {
+  void* data = nullptr;
+  int64_t gap = 0;
+  bool repeated = false;  // Instead, `data` is kRepeatedLength copies of every element's value.
+};
+
+// In backward, kInput holds the output where that was saved, and kOutput the input's gradient.
+enum Slot { kInput, kResidual, kGate, kGrad, kOutput, kGradResidual, kGradGate, kSlots };
+constexpr int kFirstWritten = kOutput;
+
+// Channel c is at data[c * stride].
+struct PerChannel {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t stride = 1;
+};
+
+// A table has the launch's dtype or its wide form. See pipeline.h for what each one means.
+enum Table { kCenter, kScale, kBias, kGradTilt, kGradShift, kTables };
+
+// Element i is bit i % 8 of byte i / 8.
+enum Mask {
+  kPassed,    // The gradient is not replaced by 0.
+  kPositive,  // The gradient is not multiplied by Leaky ReLU's slope.
+  kMasks
+};
+
+using Features = uint32_t;
+enum Feature : Features {
+  kWithBias = 1 << 0,
+  kWithNorm = 1 << 1,
+  kWithResidual = 1 << 2,
+  kWithGate = 1 << 3,
+  kWithSigmoidGate = 1 << 4,
+  kWithGain = 1 << 5,
+  kWithClamp = 1 << 6,
+  kWithDropout = 1 << 7,
+  kWithPassed = 1 << 8,
+  kWithPositive = 1 << 9,
+  // Where backward finds the slope, if not from the operands. Forward needs the first too.
+  kFromMasks = 1 << 10,
+  kFromOutput = 1 << 11,
+  // What backward produces.
+  kWantInput = 1 << 12,
+  kWantResidual = 1 << 13,
+  kWantGate = 1 << 14,
+  kWantSums = 1 << 15,
+  kThroughStatistics = 1 << 16,
+};
+
+template <class S>
+struct Scalars {
+  S a = 0;  // The activation's two parameters.
+  S b = 0;
+  S gain = 1;
+  S clamp = 0;
+  S keep_scale = 1;
+
+  template <class To>
+  FA_INLINE Scalars<To> as() const {
+    return {To(a), To(b), To(gain), To(clamp), To(keep_scale)};
+  }
+};
+
+enum class Pass {
+  kForward,
+  kBackward,
+  kMoments,  // Sums x - center and its square by channel, in fp64.
+};
+
+struct Launch {
+  Pass pass = Pass::kForward;
+  DType dtype = DType::kFloat32;
+  int activation = 0;  // A position in `Activations`.
+  Features features = 0;
+  Scalars<double> scalars;
+  Box box;
+  Operand operands[kSlots];
+  PerChannel tables[kTables];
+  uint8_t* masks[kMasks] = {};
+  const int64_t* seed = nullptr;  // Null when dropout drops everything.
+  uint32_t drop_below = 0;        // Out of 65536.
+  void* partials = nullptr;       // sum_count() arrays of the back end's `Partials` shape.
+
+  FA_INLINE int sum_count() const {
+    if (pass == Pass::kMoments) return 2;
+    return !(features & kWantSums) ? 0 : features & kWithNorm ? 2 : 1;
+  }
+  FA_INLINE DType sum_dtype() const {
+    return pass == Pass::kMoments ? DType::kFloat64 : wide(dtype);
+  }
+};
+
+// A back end leaves channel sums as groups x channels x pieces, for the caller to add up.
+struct Partials {
+  int64_t groups = 1;
+  int64_t pieces = 1;
+  bool sparse = false;  // Some are never written, so the caller zeroes them all first.
+};
+
+// What batch norm keeps by channel between forward and backward.
+enum Statistic { kMean, kMeanError, kInvStd, kNormScale, kNormShift, kStatistics };
+
+// The step between batch norm's two passes over the tensor. See normalization.h.
+struct NormLaunch {
+  Pass pass = Pass::kForward;
+  int64_t channels = 0;
+  double count = 0;  // Elements in a channel.
+  double momentum = 0;
+  double eps = 0;
+  PerChannel sum, weighted_sum, pivot, running_mean, running_var, weight, bias;
+  PerChannel statistics[kStatistics];
+  PerChannel grad_weight, grad_bias, grad_tilt, grad_shift;
+};
+
+// Contiguous outer x length x inner tensors. In backward, `input` is the softmax's output.
+struct SoftmaxLaunch {
+  Pass pass = Pass::kForward;
+  DType dtype = DType::kFloat32;
+  int64_t outer = 0;
+  int64_t length = 0;
+  int64_t inner = 0;
+  const void* input = nullptr;
+  const void* grad = nullptr;
+  void* output = nullptr;
+  void* workspace = nullptr;
+};
+
+struct Queue {
+  int device = -1;  // Negative for the CPU.
+  void* stream = nullptr;
+};
+
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+  virtual Partials partials(const Launch& launch) const = 0;
+  virtual void run(const Launch& launch, Queue queue) const = 0;
+  virtual void run(const NormLaunch& launch, Queue queue) const = 0;
+  virtual int64_t workspace_bytes(const SoftmaxLaunch& launch) const = 0;
+  virtual void run(const SoftmaxLaunch& launch, Queue queue) const = 0;
+};
+
+}  // namespace fused_act

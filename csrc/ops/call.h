@@ -1,0 +1,41 @@
+// Binds tensors to a `Launch`, copying only those that no kernel can address, and runs it.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "layout.h"
+
+namespace fused_act {
+
+// The device's current stream. The caller makes the device current.
+Queue current_queue(at::Device device);
+
+// `row` of a tensor that holds rows of `channels` elements; nothing for an undefined tensor.
+PerChannel per_channel(const at::Tensor& tensor, int64_t channels = 0, int64_t row = 0);
+
+class Call {
+ public:
+  // `formula` has everything but the pass and the pointers.
+  Call(const Layout& layout, const Launch& formula, Pass pass);
+
+  // All of these ignore an undefined tensor.
+  void read(Slot slot, const at::Tensor& tensor);
+  void write(Slot slot, const at::Tensor& tensor);
+  void bias(const at::Tensor& tensor);
+  void mask(Mask mask, const at::Tensor& tensor);
+
+  // Returns the sums by channel, one array after the other, if the launch makes any.
+  at::Tensor run(const Kernels& kernels);
+
+  Launch launch;
+
+ private:
+  bool place(Slot slot, const at::Tensor& tensor, bool written);
+  at::Tensor conformed(const at::Tensor& tensor, at::IntArrayRef sizes) const;
+
+  const Layout& layout_;
+  c10::SmallVector<at::Tensor, 8> held_;
+  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 2> copies_back_;
+};
+
+}  // namespace fused_act

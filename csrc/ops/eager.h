@@ -1,0 +1,35 @@
+// Tells the calls that a raw-pointer kernel may serve from those that something is watching.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace fused_act {
+
+// Negation and zero tensors are the only lazy forms here; `Call` resolves them.
+inline bool has_only_ordinary_keys(c10::DispatchKeySet keys) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kOrdinary({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
+                                           Key::AutocastCPU, Key::AutocastCUDA,
+                                           Key::ADInplaceOrView, Key::BackendSelect, Key::Negative,
+                                           Key::ZeroTensor});
+  return (keys.raw_repr() & ~kOrdinary.raw_repr()) == 0;
+}
+
+// False under tracers, dispatch modes and function transforms.
+inline bool thread_is_eager() {
+  return has_only_ordinary_keys(c10::impl::tls_local_dispatch_key_set().included_);
+}
+
+inline bool is_ordinary(const at::Tensor& tensor) {
+  return !tensor.defined() ||
+         (has_only_ordinary_keys(tensor.key_set()) && !tensor._fw_grad(/*level=*/0).defined());
+}
+
+// Kernels record no graph, so a backward that must be differentiable takes plain ops.
+inline bool kernels_can_differentiate(const at::Tensor& grad, at::TensorList saved) {
+  return !at::GradMode::is_enabled() && thread_is_eager() && is_ordinary(grad) &&
+         std::all_of(saved.begin(), saved.end(), is_ordinary);
+}
+
+}  // namespace fused_act

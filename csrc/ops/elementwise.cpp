@@ -1,0 +1,178 @@
+#include "elementwise.h"
+
+#include <ATen/MemoryOverlap.h>
+
+#include "call.h"
+#include "plain.h"
+
+namespace fused_act {
+namespace {
+
+at::Tensor half(const at::Tensor& whole, int64_t dim, int64_t which) {
+  const int64_t length = whole.size(dim) / 2;
+  return whole.narrow(dim, which * length, length);
+}
+
+Features choose_saving(const Formula& formula, bool gated, bool inplace) {
+  if (formula.is_piecewise_linear() && !gated) return formula.saving_masks();
+  const FromOutput rule = formula.traits().from_output;
+  const bool invertible = rule == FromOutput::kAlways ||
+                          (rule == FromOutput::kInPlaceIfPositiveA && inplace && formula.a > 0);
+  const bool ends_with_activation = !gated && formula.gain == 1 && !formula.clamp;
+  if (formula.dropout > 0) return kWithPassed;
+  return invertible && ends_with_activation ? kFromOutput : 0;
+}
+
+}  // namespace
+
+Elementwise::Elementwise(const Kernels* kernels, const Formula& formula, const Inputs& inputs,
+                         bool inplace, std::optional<int64_t> halves_dim)
+    : kernels_(kernels),
+      formula_(formula),
+      halves_dim_(halves_dim),
+      layout_(halves_dim ? half(inputs[kMain].tensor_data(), *halves_dim, 1) : inputs[kMain]) {
+  const bool gated = halves_dim || inputs[kItsGate].defined();
+  features_ = choose_saving(formula, gated, inplace) | (gated ? kWithGate : 0) |
+              (inputs[kItsBias].defined() ? kWithBias : 0) |
+              (inputs[kItsResidual].defined() ? kWithResidual : 0);
+}
+
+template <class Array>
+Array Elementwise::split(Array tensors) const {
+  if (!halves_dim_) return tensors;
+  tensors[kItsGate] = half(tensors[kMain], *halves_dim_, 0);
+  tensors[kMain] = half(tensors[kMain], *halves_dim_, 1);
+  return tensors;
+}
+
+Launch Elementwise::launch(Features features) const {
+  const Box box = features_ & kWithBias ? layout_.box(formula_.bias_dim) : layout_.box();
+  Launch launch = formula_.launch(layout_.dtype(), box);
+  launch.features |= features;
+  return launch;
+}
+
+at::Tensor Elementwise::forward(const Inputs& inputs, Saved* saved, const at::Tensor& into) const {
+  const KernelScope scope(layout_.options().device());
+  const Features features = saved ? features_ : features_ & ~kSavingFeatures;
+  const Inputs operands = split(inputs);
+  at::Tensor output = into.defined() ? into : layout_.empty();
+  Tensors<kMasks> masks;
+  if (features & kWithPassed) masks[kPassed] = layout_.empty_mask();
+  if (features & kWithPositive) masks[kPositive] = layout_.empty_mask();
+
+  if (kernels_) {
+    Call call(layout_, launch(features), Pass::kForward);
+    call.read(kInput, operands[kMain]);
+    call.read(kResidual, operands[kItsResidual]);
+    call.read(kGate, operands[kItsGate]);
+    call.bias(operands[kItsBias]);
+    call.write(kOutput, output);
+    for (const Mask mask : {kPassed, kPositive}) call.mask(mask, masks[mask]);
+    // A seed in device memory is drawn anew by each replay of a CUDA graph.
+    at::Tensor seed;
+    if (formula_.dropout > 0 && formula_.dropout < 1 && layout_.size() > 0) {
+      seed = allocate(1, layout_.options().dtype(at::kLong)).random_();
+      call.launch.seed = seed.const_data_ptr<int64_t>();
+    }
+    call.run(*kernels_);
+  } else {
+    plain::forward(formula_, features, operands, output, masks);
+  }
+
+  if (saved) {
+    if (saves_operands()) std::copy(inputs.begin(), inputs.end(), saved->begin());
+    if (features & kFromOutput) (*saved)[kMain] = output;
+    std::move(masks.begin(), masks.end(), saved->begin() + kItsPassed);
+  }
+  return output;
+}
+
+Elementwise::Inputs Elementwise::backward(const at::Tensor& grad, const Saved& saved,
+                                          const Request<kInputs>& request) const {
+  if (!kernels_ || !kernels_can_differentiate(grad, saved)) {
+    return plain_backward(grad, saved, request);
+  }
+  const KernelScope scope(layout_.options().device());
+  const auto& wants = request.wants;
+  const Saved operands = split(saved);
+  Call call(layout_, launch(features_), Pass::kBackward);
+  const bool only_adds = formula_.traits().shape == Shape::kLinear &&
+                         !(call.launch.features & ~(kFromMasks | kWithBias | kWithResidual));
+
+  Inputs grads, written;
+  if (halves_dim_) {
+    grads[kMain] = Layout(saved[kMain]).empty();
+    written = split(grads);
+  } else {
+    if (!only_adds && (wants[kMain] || wants[kItsResidual])) written[kMain] = layout_.empty();
+    if (wants[kItsGate]) written[kItsGate] = layout_.empty();
+    grads = written;
+    if (only_adds) grads[kMain] = grad;
+  }
+  call.launch.features |= (written[kMain].defined() ? kWantInput : 0) |
+                          (written[kItsGate].defined() ? kWantGate : 0) |
+                          (wants[kItsBias] ? kWantSums : 0);
+  if (call.launch.features & (kWantInput | kWantGate | kWantSums)) {
+    call.read(kInput, operands[kMain]);
+    call.read(kResidual, operands[kItsResidual]);
+    call.read(kGate, operands[kItsGate]);
+    call.read(kGrad, grad);
+    call.bias(operands[kItsBias]);
+    call.mask(kPassed, saved[kItsPassed]);
+    call.mask(kPositive, saved[kItsPositive]);
+    call.write(kOutput, written[kMain]);
+    call.write(kGradGate, written[kItsGate]);
+    // Once the masks or the output are saved, the bias and the residual no longer matter.
+    if (!saves_operands()) call.launch.features &= ~(kWithBias | kWithResidual);
+    if (!(call.launch.features & (kWithBias | kWantSums)))
+      call.launch.box.channels = call.launch.box.inner = 1;
+    grads[kItsBias] = call.run(*kernels_);
+  }
+  if (wants[kItsResidual]) grads[kItsResidual] = grads[kMain];
+  if (!wants[kMain]) grads[kMain].reset();
+  return grads;
+}
+
+Elementwise::Inputs Elementwise::plain_backward(const at::Tensor& grad, const Saved& saved,
+                                                const Request<kInputs>& request) const {
+  // The saved tensors' history must extend to their halves, even if no graph is being recorded.
+  const Saved operands = [&] {
+    const at::AutoGradMode record(true);
+    return split(saved);
+  }();
+  const auto [grad_sum, grad_gate] =
+      plain::backward(formula_, features_, layout_, grad, operands, request.anchor);
+  if (halves_dim_) return {at::cat({grad_gate, grad_sum}, *halves_dim_)};
+  Inputs grads = {grad_sum, at::Tensor(), grad_gate, grad_sum};
+  if (request.wants[kItsBias]) {
+    at::DimVector others;
+    for (int64_t dim = 0; dim < grad.dim(); ++dim) {
+      if (dim != formula_.bias_dim) others.push_back(dim);
+    }
+    grads[kItsBias] = others.empty() ? grad_sum : grad_sum.sum(others);
+  }
+  for (size_t i = 0; i < kInputs; ++i) {
+    if (!request.wants[i]) grads[i].reset();
+  }
+  return grads;
+}
+
+at::Tensor apply_in_place(const Kernels* kernels, const Formula& formula,
+                          Elementwise::Inputs inputs) {
+  const at::Tensor target = inputs[Elementwise::kMain];
+  const bool differentiated = needs_grad(inputs);
+  torch::autograd::check_inplace(target, differentiated);
+  at::assert_no_internal_overlap(target);
+  TORCH_CHECK(!target._is_zerotensor(), "ZeroTensors are immutable");
+  Elementwise operation(kernels, formula, inputs, /*inplace=*/true);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool overwritten_too_soon = i == Elementwise::kMain
+                                          ? differentiated && operation.saves_operands()
+                                          : inputs[i].defined() && inputs[i].is_alias_of(target);
+    if (overwritten_too_soon) inputs[i] = inputs[i].clone();
+  }
+  return run_recorded(std::move(operation), inputs, target);
+}
+
+}  // namespace fused_act

@@ -1,0 +1,48 @@
+// The elementwise formula as a differentiable operation: what it saves, and how it is launched.
+#pragma once
+
+#include "formula.h"
+#include "layout.h"
+#include "node.h"
+
+namespace fused_act {
+
+class Elementwise {
+ public:
+  static constexpr auto kName = "FusedAct";
+  // What is saved has the inputs' positions, and then the masks. The output stands at kMain.
+  enum : size_t { kMain, kItsBias, kItsGate, kItsResidual, kInputs };
+  enum : size_t { kItsPassed = kInputs, kItsPositive, kSaved };
+  using Inputs = Tensors<kInputs>;
+  using Saved = Tensors<kSaved>;
+
+  // Without `kernels`, plain ops compute and save the same things. With `halves_dim`, the main
+  // input holds the gate and then the activation's input along that dimension.
+  Elementwise(const Kernels* kernels, const Formula& formula, const Inputs& inputs,
+              bool inplace = false, std::optional<int64_t> halves_dim = {});
+
+  at::Tensor forward(const Inputs& inputs, Saved* saved, const at::Tensor& into) const;
+  Inputs backward(const at::Tensor& grad, const Saved& saved,
+                  const Request<kInputs>& request) const;
+
+  bool saves_operands() const { return !(features_ & (kFromMasks | kFromOutput)); }
+
+ private:
+  template <class Array>
+  Array split(Array tensors) const;
+  Launch launch(Features features) const;
+  Inputs plain_backward(const at::Tensor& grad, const Saved& saved,
+                        const Request<kInputs>& request) const;
+
+  const Kernels* kernels_;
+  Formula formula_;
+  std::optional<int64_t> halves_dim_;
+  Layout layout_;
+  Features features_;
+};
+
+// Checks an in-place write before making it, and protects what it would destroy.
+at::Tensor apply_in_place(const Kernels* kernels, const Formula& formula,
+                          Elementwise::Inputs inputs);
+
+}  // namespace fused_act

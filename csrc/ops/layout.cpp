@@ -1,0 +1,104 @@
+#include "layout.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
+
+#include <numeric>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+namespace fused_act {
+namespace {
+
+// The first write to a large fresh allocation costs more in page faults than the kernel does.
+void advise_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
+#ifdef __linux__
+  if (tensor.nbytes() < 4 << 20) return;
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t first_page = begin / page * page;
+  madvise(reinterpret_cast<void*>(first_page), begin + tensor.nbytes() - first_page, MADV_HUGEPAGE);
+#endif
+}
+
+constexpr at::ScalarType kTorchDTypes[] = {at::kDouble, at::kFloat, at::kHalf, at::kBFloat16};
+
+}  // namespace
+
+std::optional<DType> kernel_dtype(at::ScalarType type) {
+  const auto found = std::find(std::begin(kTorchDTypes), std::end(kTorchDTypes), type);
+  if (found == std::end(kTorchDTypes)) return std::nullopt;
+  return DType(found - kTorchDTypes);
+}
+
+at::ScalarType torch_dtype(DType dtype) { return kTorchDTypes[int(dtype)]; }
+
+at::Tensor materialized(const at::Tensor& tensor) {
+  if (tensor._is_zerotensor()) return at::zeros({}, tensor.options()).expand(tensor.sizes());
+  return tensor.is_neg() ? tensor.resolve_neg() : tensor;
+}
+
+at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
+  if (!options.device().is_cpu()) return at::empty_strided(sizes, strides, options);
+  at::Tensor tensor = at::detail::empty_strided_cpu(sizes, strides, options.dtype().toScalarType());
+  advise_huge_pages(tensor);
+  return tensor;
+}
+
+Layout::Layout(const at::Tensor& like)
+    : sizes_(like.sizes()),
+      strides_(like.strides()),
+      options_(like.options()),
+      dtype_(kernel_dtype(like.scalar_type()).value()),
+      size_(like.numel()) {
+  if (!like.is_non_overlapping_and_dense()) {
+    const auto dense = at::infer_dense_strides(like.sizes(), like.strides());
+    strides_.assign(dense.begin(), dense.end());
+  }
+}
+
+Box Layout::box(int64_t channel_dim) const {
+  const int64_t channels = sizes_[channel_dim];
+  return {size_, channels, channels == 1 ? size_ : strides_[channel_dim]};
+}
+
+at::Tensor Layout::empty_mask() const {
+  return allocate(ceil_div<int64_t>(size_, 8), options_.dtype(at::kByte));
+}
+
+bool Layout::is_dense(const at::Tensor& tensor) const {
+  const at::IntArrayRef strides = tensor.strides();
+  for (size_t dim = 0; dim < sizes_.size(); ++dim) {
+    if (sizes_[dim] > 1 && strides[dim] != strides_[dim]) return false;
+  }
+  return true;
+}
+
+std::optional<Rows> Layout::rows(const at::Tensor& tensor) const {
+  const at::IntArrayRef strides = tensor.strides();
+  // The innermost dimension that leaves the order counts the rows.
+  int64_t length = size_, row_stride = size_;
+  for (size_t dim = 0; dim < sizes_.size(); ++dim) {
+    if (sizes_[dim] > 1 && strides[dim] != strides_[dim] && strides_[dim] < length) {
+      length = strides_[dim];
+      row_stride = strides[dim];
+    }
+  }
+  if (length < kShortestRow) return std::nullopt;
+  for (size_t dim = 0; dim < sizes_.size(); ++dim) {
+    const bool outer = sizes_[dim] > 1 && strides_[dim] >= length;
+    if (outer && strides[dim] != strides_[dim] / length * row_stride) return std::nullopt;
+  }
+  return Rows{length, row_stride - length};
+}
+
+at::Tensor Layout::densified(const at::Tensor& tensor) const {
+  return is_dense(tensor) ? tensor : empty().copy_(tensor);
+}
+
+}  // namespace fused_act

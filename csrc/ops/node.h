@@ -1,0 +1,134 @@
+// Records an operation in the autograd graph, at the cost of one of torch's own nodes.
+#pragma once
+
+#include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include <array>
+
+#include "eager.h"
+
+namespace fused_act {
+
+using torch::autograd::Edge;
+
+template <size_t N>
+using Tensors = std::array<at::Tensor, N>;
+
+// What backward is asked for.
+template <size_t N>
+struct Request {
+  std::array<bool, N> wants;
+  // An edge to a tensor of the input's shape. A gradient that depends on the input only through a
+  // mask is tied to it, so that differentiating again gives zeros, as in torch, and not an error.
+  Edge anchor;
+};
+
+// The state that kernels run in: their device is current, and helper ops leave no trace.
+class KernelScope {
+ public:
+  explicit KernelScope(at::Device device) {
+    if (!device.is_cpu()) device_.reset_device(device);
+  }
+
+ private:
+  c10::OptionalDeviceGuard device_;
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
+};
+
+// An Operation has kName, kInputs and kSaved, and
+//   Tensor forward(const Tensors<kInputs>&, Tensors<kSaved>* saved_or_null, const Tensor& into)
+//   Tensors<kInputs> backward(const Tensor& grad, const Tensors<kSaved>&, const Request<kInputs>&)
+// Its first input is the main one, and its last the residual, if it has more than one.
+template <class Operation>
+class BackwardNode final : public torch::autograd::Node {
+  using Variables = torch::autograd::variable_list;
+
+ public:
+  explicit BackwardNode(Operation operation) : operation(std::move(operation)) {}
+
+  std::string name() const override { return std::string(Operation::kName) + "Backward"; }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (auto& variable : saved) variable.reset_data();
+  }
+
+  const Operation operation;
+  std::array<torch::autograd::SavedVariable, Operation::kSaved> saved;
+
+ private:
+  Variables apply(Variables&& grads) override {
+    if (!grads[0].defined()) return Variables(Operation::kInputs);
+    const std::lock_guard<std::mutex> lock(mutex_);
+    Tensors<Operation::kSaved> tensors;
+    const auto self = getptr();
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = saved[i].unpack(self);
+    Request<Operation::kInputs> request;
+    for (size_t i = 0; i < Operation::kInputs; ++i)
+      request.wants[i] = task_should_compute_output(i);
+    request.anchor = next_edge(0).is_valid() ? next_edge(0) : next_edges().back();
+    auto results = operation.backward(grads[0], tensors, request);
+    return Variables(std::make_move_iterator(results.begin()),
+                     std::make_move_iterator(results.end()));
+  }
+};
+
+// Nodes are held by std::shared_ptr in torch 2.11, and by c10::intrusive_ptr in newer releases.
+template <class Node, class Pointer = decltype(Edge::function), class Argument>
+auto make_node(Argument&& argument) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
+    return std::shared_ptr<Node>(new Node(std::forward<Argument>(argument)),
+                                 [](auto* node) { deleteNode(node); });
+  } else {
+    return c10::make_intrusive<Node>(std::forward<Argument>(argument));
+  }
+}
+
+inline bool needs_grad(at::TensorList inputs) {
+  const auto requires_grad = [](const at::Tensor& t) { return t.defined() && t.requires_grad(); };
+  return at::GradMode::is_enabled() && std::any_of(inputs.begin(), inputs.end(), requires_grad);
+}
+
+// Runs `operation`, into `overwritten` if that is defined. The caller has checked that it may.
+template <class Operation>
+at::Tensor run_recorded(Operation operation, const Tensors<Operation::kInputs>& inputs,
+                        const at::Tensor& overwritten = {}) {
+  RECORD_FUNCTION(Operation::kName, c10::ArrayRef<const c10::IValue>());
+  const auto forward = [&](const Operation& ready, Tensors<Operation::kSaved>* saved) {
+    // First, because it refuses an inference tensor.
+    if (overwritten.defined()) torch::autograd::increment_version(overwritten);
+    return ready.forward(inputs, saved, overwritten);
+  };
+  if (!needs_grad(inputs)) return forward(operation, nullptr);
+
+  const auto node = make_node<BackwardNode<Operation>>(std::move(operation));
+  torch::autograd::edge_list edges;
+  edges.reserve(inputs.size());
+  for (const at::Tensor& given : inputs) {
+    // An in-place view's first edge must be its own, though the operation may read a copy.
+    const at::Tensor& input = edges.empty() && overwritten.defined() ? overwritten : given;
+    edges.push_back(input.defined() ? torch::autograd::impl::gradient_edge(input) : Edge());
+  }
+  node->set_next_edges(std::move(edges));
+  Tensors<Operation::kSaved> saved;
+  at::Tensor output = forward(node->operation, &saved);
+  if (overwritten.defined()) {
+    torch::autograd::rebase_history(output, node);
+  } else {
+    torch::autograd::set_history(output, node);
+  }
+  for (size_t i = 0; i < saved.size(); ++i) {
+    if (!saved[i].defined()) continue;
+    const bool is_output = saved[i].is_same(output);
+    node->saved[i] =
+        torch::autograd::SavedVariable(saved[i], is_output, is_output && output.is_view());
+  }
+  return output;
+}
+
+}  // namespace fused_act

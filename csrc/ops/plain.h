@@ -1,0 +1,25 @@
+// The kernels' work in plain torch ops, from and to the same saved state: see fused_act/plain.py.
+#pragma once
+
+#include "batch_norm.h"
+
+namespace fused_act::plain {
+
+// The lists of tensors are in the order that the operations define.
+
+void forward(const Formula& formula, Features features, at::TensorList inputs,
+             const at::Tensor& output, at::TensorList masks);
+
+// The gradients of the activation's input and of the gate, not yet rounded.
+Tensors<2> backward(const Formula& formula, Features features, const Layout& layout,
+                    const at::Tensor& grad, at::TensorList saved, const Edge& anchor);
+
+void norm_forward(const Formula& formula, Features features, NormSettings settings,
+                  at::TensorList inputs, at::TensorList running, const at::Tensor& output,
+                  const at::Tensor& statistics, at::TensorList masks);
+
+Tensors<4> norm_backward(const Formula& formula, Features features, NormSettings settings,
+                         const Layout& layout, const at::Tensor& grad, at::TensorList saved,
+                         const Edge& anchor);
+
+}  // namespace fused_act::plain

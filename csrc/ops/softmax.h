@@ -1,0 +1,68 @@
+// Softmax as a differentiable operation.
+#pragma once
+
+#include <c10/util/strides.h>
+
+#include "call.h"
+#include "node.h"
+
+namespace fused_act {
+
+class SoftmaxOperation {
+ public:
+  static constexpr auto kName = "FusedSoftmax";
+  static constexpr size_t kInputs = 1;
+  static constexpr size_t kSaved = 1;
+
+  SoftmaxOperation(const Kernels& kernels, int64_t dim) : kernels_(kernels), dim_(dim) {}
+
+  at::Tensor forward(const Tensors<1>& inputs, Tensors<1>* saved, const at::Tensor&) const {
+    at::Tensor output = run(Pass::kForward, inputs[0], {});
+    if (saved) *saved = {output};
+    return output;
+  }
+
+  Tensors<1> backward(const at::Tensor& grad, const Tensors<1>& saved, const Request<1>&) const {
+    const at::Tensor& output = saved[0];
+    const bool intact =
+        output.sizes() == grad.sizes() && output.options().type_equal(grad.options());
+    if (intact && output.device() == grad.device() && kernels_can_differentiate(grad, saved)) {
+      return {run(Pass::kBackward, output, grad)};
+    }
+    return {at::_softmax_backward_data(grad, output, dim_, output.scalar_type())};
+  }
+
+ private:
+  at::Tensor run(Pass pass, const at::Tensor& given, const at::Tensor& given_grad) const {
+    const KernelScope scope(given.device());
+    const at::Tensor input = materialized(given).contiguous();
+    const at::IntArrayRef sizes = input.sizes();
+    at::Tensor output = allocate(sizes, c10::contiguous_strides(sizes), input.options());
+    if (input.numel() == 0) return output;
+
+    SoftmaxLaunch launch;
+    launch.pass = pass;
+    launch.dtype = kernel_dtype(input.scalar_type()).value();
+    launch.length = sizes.empty() ? 1 : sizes[dim_];
+    launch.outer = c10::multiply_integers(sizes.slice(0, dim_));
+    launch.inner = input.numel() / (launch.outer * launch.length);
+    launch.input = input.const_data_ptr();
+    launch.output = output.mutable_data_ptr();
+    at::Tensor grad, workspace;
+    if (given_grad.defined()) {
+      grad = materialized(given_grad).contiguous();
+      launch.grad = grad.const_data_ptr();
+    }
+    if (const int64_t bytes = kernels_.workspace_bytes(launch)) {
+      workspace = allocate(bytes, input.options().dtype(at::kByte));
+      launch.workspace = workspace.mutable_data_ptr();
+    }
+    kernels_.run(launch, current_queue(input.device()));
+    return output;
+  }
+
+  const Kernels& kernels_;
+  int64_t dim_;
+};
+
+}  // namespace fused_act

@@ -1,0 +1,21 @@
+// Which kernels serve a device. All of these need the GIL.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "../launch.h"
+
+namespace fused_act {
+
+// In the order of fused_act.backends.NAMES.
+enum class Backend { kAuto, kCpp, kTriton, kTorch };
+
+// Null if there are none.
+const Kernels* find_kernels(Backend backend, c10::Device device);
+const Kernels* triton_kernels(c10::Device device);
+
+// Has other kernels serve CPU tensors, or with null the usual ones again. The tests run the CUDA
+// sources this way, compiled for the host.
+void substitute_cpu_kernels(const Kernels* kernels);
+
+}  // namespace fused_act

@@ -1,0 +1,202 @@
+// The Python module. Each operation returns None for a call that it does not serve.
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "../cpu/kernels.h"
+#include "../ops/batch_norm.h"
+#include "../ops/elementwise.h"
+#include "../ops/softmax.h"
+#include "../polynomials.h"
+#include "arguments.h"
+
+namespace fused_act {
+namespace {
+
+using py::handle;
+
+template <class Run>
+py::object serve(const Arguments& arguments, Run run) {
+  if (!arguments.accepted()) return py::none();
+  at::Tensor output;
+  {
+    const py::gil_scoped_release release;
+    output = run();
+  }
+  return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(output)));
+}
+
+py::object activate(int backend, int activation, handle a, handle b, handle input, handle inplace,
+                    const py::tuple& chain) {
+  // The fields of fused_act.chain.Chain.
+  enum { kBias, kBiasDim, kResidual, kGate, kGain, kClamp, kDropout, kTraining, kSigmoidGate };
+  const auto field = [&](int i) { return handle(PyTuple_GetItem(chain.ptr(), i)); };
+  Arguments arguments;
+  Elementwise::Inputs inputs = {arguments.input(input)};
+  if (!arguments.accepted()) return py::none();
+  const at::Tensor& x = inputs[Elementwise::kMain];
+  Formula formula = arguments.formula(activation, a, b);
+  if (!field(kBias).is_none()) {
+    formula.bias_dim = arguments.dim(x, field(kBiasDim));
+    inputs[Elementwise::kItsBias] = arguments.along(x, formula.bias_dim, field(kBias));
+  }
+  inputs[Elementwise::kItsResidual] = arguments.like(x, field(kResidual));
+  inputs[Elementwise::kItsGate] = arguments.like(x, field(kGate));
+  formula.gain = arguments.number(field(kGain));
+  if (!field(kClamp).is_none()) formula.clamp = arguments.number(field(kClamp));
+  const double dropout = arguments.number(field(kDropout));
+  arguments.require(formula.clamp.value_or(0) >= 0 && dropout >= 0 && dropout <= 1);
+  formula.dropout = arguments.flag(field(kTraining)) ? dropout : 0;
+  formula.sigmoid_gate = arguments.flag(field(kSigmoidGate));
+  const bool overwrite = arguments.flag(inplace);
+  const Kernels* kernels = arguments.kernels_or_plain(backend, x);
+  return serve(arguments, [&] {
+    if (overwrite) return apply_in_place(kernels, formula, inputs);
+    return run_recorded(Elementwise(kernels, formula, inputs), inputs);
+  });
+}
+
+py::object glu(int backend, int activation, handle a, handle b, handle input, handle given_dim) {
+  Arguments arguments;
+  const Elementwise::Inputs inputs = {arguments.input(input)};
+  const at::Tensor& x = inputs[Elementwise::kMain];
+  const Formula formula = arguments.formula(activation, a, b);
+  const int64_t dim = arguments.dim(x, given_dim);
+  arguments.require(arguments.accepted() && x.dim() > 0 && x.size(dim) % 2 == 0);
+  const Kernels* kernels = arguments.kernels_or_plain(backend, x);
+  return serve(arguments, [&] {
+    return run_recorded(Elementwise(kernels, formula, inputs, false, dim), inputs);
+  });
+}
+
+py::object softmax(int backend, handle input, handle given_dim) {
+  Arguments arguments;
+  const at::Tensor x = arguments.input(input);
+  const int64_t dim = arguments.dim(x, given_dim);
+  const Kernels* kernels = arguments.kernels(backend, x);
+  return serve(arguments, [&] { return run_recorded(SoftmaxOperation(*kernels, dim), {x}); });
+}
+
+py::object normalize(int backend, int activation, handle a, handle b, handle input,
+                     handle running_mean, handle running_var, handle weight, handle bias,
+                     handle training, handle momentum, handle eps, handle residual) {
+  Arguments arguments;
+  const at::Tensor x = arguments.input(input);
+  if (!arguments.require(arguments.accepted() && x.dim() >= 2)) return py::none();
+  const Formula formula = arguments.formula(activation, a, b);
+  const NormSettings settings = {arguments.flag(training), arguments.number(momentum),
+                                 arguments.number(eps)};
+  const auto by_channel = [&](handle value, bool updated) {
+    at::Tensor tensor = arguments.along(x, 1, value);
+    if (!tensor.defined()) return tensor;
+    arguments.require(tensor.dtype() == x.dtype() ||
+                      (x.itemsize() == 2 && tensor.dtype() == at::kFloat));
+    if (updated) {
+      arguments.require(!tensor.requires_grad() && !tensor.is_neg() && !tensor._is_zerotensor() &&
+                        (tensor.stride(0) > 0 || !settings.training));
+    }
+    return tensor;
+  };
+  const at::Tensor mean = by_channel(running_mean, true), variance = by_channel(running_var, true);
+  const at::Tensor scale = by_channel(weight, false), shift = by_channel(bias, false);
+  const at::Tensor added = arguments.like(x, residual);
+  arguments.require(mean.defined() == variance.defined());
+  arguments.require(settings.training
+                        ? settings.eps > 0 && (x.numel() != x.size(1) || x.numel() == 0)
+                        : settings.eps >= 0 && mean.defined());
+  const Kernels* kernels = arguments.kernels_or_plain(backend, x);
+  return serve(arguments, [&] {
+    return batch_norm_act(kernels, formula, settings, x, mean, variance, scale, shift, added);
+  });
+}
+
+// A lone activation, for a torch.autograd.Function to run and to record.
+std::optional<Elementwise> plan(int backend, int activation, handle a, handle b, handle input) {
+  Arguments arguments;
+  const at::Tensor x = arguments.input(input);
+  const Formula formula = arguments.formula(activation, a, b);
+  const Kernels* kernels = arguments.kernels(backend, x);
+  if (!arguments.accepted()) return std::nullopt;
+  return Elementwise(kernels, formula, {x});
+}
+
+std::pair<at::Tensor, Elementwise::Saved> planned_forward(const Elementwise& operation,
+                                                          const at::Tensor& input, bool saves) {
+  Elementwise::Saved saved;
+  at::Tensor output = operation.forward({input}, saves ? &saved : nullptr, {});
+  return {std::move(output), std::move(saved)};
+}
+
+at::Tensor planned_backward(
+    const Elementwise& operation, const at::Tensor& grad,
+    const std::array<std::optional<at::Tensor>, Elementwise::kSaved>& given) {
+  Elementwise::Saved saved;
+  for (size_t i = 0; i < saved.size(); ++i) saved[i] = given[i].value_or(at::Tensor());
+  const auto node = torch::autograd::get_current_node();
+  return operation.backward(grad, saved, {{true}, node ? node->next_edge(0) : Edge()})[0];
+}
+
+bool all_ordinary(const py::args& values) {
+  Arguments arguments;
+  for (const handle value : values) arguments.ordinary_tensor(value);
+  return arguments.accepted();
+}
+
+template <class S>
+py::dict polynomials() {
+  const auto terms = [](const auto& polynomial) {
+    return py::tuple(
+        py::cast(std::vector<double>(std::begin(polynomial.terms), std::end(polynomial.terms))));
+  };
+  return py::dict(py::arg("expm1") = terms(expm1_polynomial(S())),
+                  py::arg("atanh") = terms(atanh_polynomial(S())),
+                  py::arg("normal_tail") = terms(normal_tail_polynomial(S())));
+}
+
+// What the Triton kernels share with the C++ ones.
+void export_constants(py::module_& m) {
+  py::dict kernels, features;
+  for (const ActivationTraits& traits : activation_traits())
+    kernels[traits.name] = int(traits.shape);
+  m.attr("KERNELS") = kernels;
+#define FA_EXPORT(name) features[#name] = Features(k##name)
+  FA_EXPORT(WithBias), FA_EXPORT(WithNorm), FA_EXPORT(WithResidual), FA_EXPORT(WithGate);
+  FA_EXPORT(WithSigmoidGate), FA_EXPORT(WithGain), FA_EXPORT(WithClamp), FA_EXPORT(WithDropout);
+  FA_EXPORT(WithPassed), FA_EXPORT(WithPositive), FA_EXPORT(FromMasks), FA_EXPORT(FromOutput);
+  FA_EXPORT(WantInput), FA_EXPORT(WantResidual), FA_EXPORT(WantGate), FA_EXPORT(WantSums);
+  FA_EXPORT(ThroughStatistics);
+#undef FA_EXPORT
+  m.attr("FEATURES") = features;
+  m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();
+  m.attr("FLOAT64_POLYNOMIALS") = polynomials<double>();
+  m.attr("TAIL_KNEE") = kTailKnee;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("activate", torch::wrap_pybind_function(activate));
+  m.def("glu", torch::wrap_pybind_function(glu));
+  m.def("softmax", torch::wrap_pybind_function(softmax));
+  m.def("batch_norm_act", torch::wrap_pybind_function(normalize));
+  m.def("plan", torch::wrap_pybind_function(plan));
+  py::class_<Elementwise>(m, "Elementwise")
+      .def("forward", torch::wrap_pybind_function_no_gil(planned_forward))
+      .def("backward", torch::wrap_pybind_function_no_gil(planned_backward));
+
+  m.def("is_ordinary", all_ordinary);
+  m.def("serves", [](int backend, c10::Device device) {
+    return find_kernels(Backend(backend), device) != nullptr;
+  });
+  m.def("instruction_set", [] { return cpu::kernels().instruction_set(); });
+  m.def("substitute_cpu_kernels", [](uintptr_t address) {
+    substitute_cpu_kernels(reinterpret_cast<const Kernels*>(address));
+  });
+#ifdef FA_WITH_CUDA
+  m.attr("WITH_CUDA") = true;
+#else
+  m.attr("WITH_CUDA") = false;
+#endif
+  export_constants(m);
+}
+
+}  // namespace fused_act

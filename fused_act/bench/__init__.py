@@ -1,0 +1,1 @@
+"""Timing against PyTorch, for `python -m fused_act bench` and for benchmarks/."""

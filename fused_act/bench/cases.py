@@ -1,0 +1,167 @@
+"""One benchmark case: its tensors, its contenders, and the row of results."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import backend
+from .patterns import PATTERNS, Function, in_place
+from .timing import Step, race, saved_storages
+
+MODES = ("train", "inference", "inplace", "double_backward")
+LAYOUTS = ("contiguous", "channels_last", "chunked", "expanded_grad", "saturated")
+
+_TINY = 4096
+_CHAIN = 32
+_GPU_CACHE_BYTES = 50 << 20
+
+
+@dataclass(frozen=True)
+class Case:
+    pattern: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    device: str = "cpu"
+    backend: str = "auto"
+    interface: str | None = None
+    mode: str = "train"
+    layout: str = "contiguous"
+    threads: int | None = None
+
+    @property
+    def depth(self) -> int:
+        """Tiny calls are chained, or the autograd engine's fixed cost would hide them."""
+        chains = math.prod(self.shape) <= _TINY and PATTERNS[self.pattern].keeps_shape
+        return _CHAIN if chains else 1
+
+    def _random(self, shape: Sequence[int], layout: str) -> Tensor:
+        options: Any = {"dtype": getattr(torch, self.dtype), "device": self.device}
+        if layout == "chunked":
+            return torch.randn(*shape[:-1], 2 * shape[-1], **options).chunk(2, -1)[1]
+        if layout == "channels_last":
+            return torch.randn(shape[0], *shape[2:], shape[1], **options).movedim(-1, 1)
+        return torch.randn(*shape, **options) * (50 if layout == "saturated" else 1)
+
+    def tensors(self) -> tuple[list[Tensor], Tensor]:
+        """The arguments, and the upstream gradient."""
+        pattern = PATTERNS[self.pattern]
+        arguments = []
+        for kind in ("same", *pattern.operands):
+            shape = self.shape if kind == "same" else self.shape[1:2]
+            tensor = self._random(shape, self.layout if kind == "same" else "contiguous")
+            is_statistic = kind in ("mean", "variance")
+            arguments.append(tensor.abs() if is_statistic else tensor.detach().requires_grad_())
+        shape = self.shape
+        if not pattern.keeps_shape:
+            shape = (shape[0], shape[1] // 2, *shape[2:])
+        if self.layout == "expanded_grad":
+            return arguments, arguments[0].new_ones(()).expand(shape)
+        return arguments, self._random(shape, self.layout.replace("chunked", "contiguous"))
+
+    def chained(self, function: Function) -> Function:
+        def chain(x: Tensor, *operands: Tensor) -> Tensor:
+            for _ in range(depth):
+                x = function(x, *operands)
+            return x
+
+        depth = self.depth
+        return function if depth == 1 else chain
+
+    def run(self, function: Function, arguments: list[Tensor], grad: Tensor) -> Sequence[Tensor]:
+        if self.mode == "inference":
+            with torch.no_grad():
+                return (function(*arguments),)
+        leaves = [tensor for tensor in arguments if tensor.requires_grad]
+        output = function(*arguments)
+        if self.mode != "double_backward":
+            return output, *torch.autograd.grad(output, leaves, grad)
+        (first,) = torch.autograd.grad(output, leaves[0], grad.requires_grad_(), create_graph=True)
+        return torch.autograd.grad(first, [leaves[0], grad], grad, materialize_grads=True)
+
+
+@contextlib.contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count or previous)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def _verify(case: Case, ours: Function, eager: Function) -> None:
+    """A wrong answer is not timed. Small errors and kinks are the tests' concern."""
+    arguments, grad = case.tensors()
+    got = case.run(ours, arguments, grad)
+    exact = [t.detach().float().requires_grad_(t.requires_grad) for t in arguments]
+    for actual, expected in zip(got, case.run(eager, exact, grad.float()), strict=True):
+        if PATTERNS[case.pattern].is_random:
+            actual, expected = actual.abs().mean(), expected.abs().mean()
+        error = (actual.float() - expected).norm() / expected.norm().clamp(min=1e-20)
+        if not error < (0.25 if PATTERNS[case.pattern].is_random else 0.05):
+            raise AssertionError(f"{case} differs from eager PyTorch by {error:.1%}")
+
+
+def _saved_bytes(function: Function, arguments: list[Tensor]) -> int:
+    with saved_storages() as sizes:
+        function(*arguments)
+    return sum(sizes.values())
+
+
+def measure(case: Case, seconds: float, peers: dict[str, Function] | None = None) -> dict[str, Any]:
+    """Times ours beside eager, `peers` and a copy. Times are for one call."""
+    pattern = PATTERNS[case.pattern]
+    interface = case.interface or next(iter(pattern.interfaces))
+    if interface not in pattern.interfaces:
+        raise ValueError(f"{case.pattern} is timed through {', '.join(pattern.interfaces)} only")
+    eager, ours = pattern.eager, pattern.interfaces[interface]
+    if case.mode == "inplace":
+        eager, ours = in_place(case.pattern)
+    contenders = {"ours": ours, "eager": eager, **(peers or {})}
+
+    torch.manual_seed(0)
+    arguments, grad = case.tensors()
+    on_gpu = grad.is_cuda
+    copies = min(16, _GPU_CACHE_BYTES * 2 // grad.nbytes + 1) if on_gpu else 1
+    inputs = [(arguments, grad), *(case.tensors() for _ in range(copies - 1))]
+
+    def step(function: Function) -> Step:
+        chain, turns = case.chained(function), itertools.cycle(inputs)
+        return lambda: case.run(chain, *next(turns))
+
+    buffers = itertools.cycle([(torch.empty_like(g), torch.randn_like(g)) for _, g in inputs])
+    steps = {name: step(function) for name, function in contenders.items()}
+    steps["copy"] = lambda: Tensor.copy_(*next(buffers))
+    with _threads(case.threads), backend(case.backend):
+        _verify(case, ours, eager)
+        timings = race(steps, grad.device, seconds)
+        saved = {name: _saved_bytes(contenders[name], arguments) for name in ("ours", "eager")}
+        threads = torch.get_num_threads()
+
+    copy_rate = 2 * grad.nbytes / timings.pop("copy").seconds
+    times = {name: timing.seconds / case.depth for name, timing in timings.items()}
+    trains = case.mode != "inference"
+    moved = grad.nbytes * sum(pattern.streams[: 1 + trains])
+    moved += grad.numel() * pattern.mask_bits * 2 // 8 * trains
+    return {
+        **asdict(case),
+        "interface": interface,
+        "threads": threads,
+        "group": pattern.group,
+        "seconds": times,
+        "wall_seconds": {name: t.wall_seconds / case.depth for name, t in timings.items()}
+        if on_gpu
+        else None,
+        "spread": max(timings[name].spread for name in ("ours", "eager")),
+        "gb_per_second": moved / times["ours"] / 1e9,
+        "share_of_copy": moved / times["ours"] / copy_rate,
+        "against_eager": times["eager"] / times["ours"],
+        "against_best": min(t for name, t in times.items() if name != "ours") / times["ours"],
+        "saved_bytes": saved,
+    }

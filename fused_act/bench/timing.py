@@ -1,0 +1,88 @@
+"""Times contenders side by side."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from contextlib import contextmanager
+from typing import Any, Iterator, NamedTuple
+
+import torch
+
+Step = Callable[[], object]
+
+_TURN_SECONDS = 0.004
+
+
+class Timing(NamedTuple):
+    seconds: float
+    """The median. On a GPU, the device's time."""
+    spread: float
+    """The interquartile range, as a share of the median."""
+    wall_seconds: float
+
+
+def _wall(step: Step, calls: int, device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    torch.get_device_module(device).synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def _on_device(step: Step, calls: int, wall: float) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The GPU spins while the calls are queued, so that it never waits for the host.
+    torch.cuda._sleep(int(wall * calls * 3e9))
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / calls
+
+
+def race(steps: dict[str, Step], device: torch.device, seconds: float) -> dict[str, Timing]:
+    """Takes turns in a shuffled order, so that no one always inherits another's cache or heap."""
+    calls = {}
+    for name, step in steps.items():
+        _wall(step, 2, device)
+        calls[name] = max(1, int(_TURN_SECONDS / _wall(step, 1, device)))
+    walls: dict[str, list[float]] = {name: [] for name in steps}
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    shuffler = random.Random(0)
+    deadline = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < 7 or time.perf_counter() < deadline:
+        rounds += 1
+        for name in shuffler.sample(list(steps), len(steps)):
+            steps[name]()
+            wall = _wall(steps[name], calls[name], device)
+            walls[name].append(wall)
+            on_gpu = device.type == "cuda"
+            samples[name].append(_on_device(steps[name], calls[name], wall) if on_gpu else wall)
+    return {name: _summarise(samples[name], walls[name]) for name in steps}
+
+
+def _summarise(samples: list[float], walls: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(samples, n=4)
+    return Timing(median, (high - low) / median, statistics.median(walls))
+
+
+@contextmanager
+def saved_storages(ignored: Iterable[torch.Tensor] = ()) -> Iterator[dict[int, int]]:
+    """Yields the size of each storage that the block saves for backward, by address."""
+    sizes: dict[int, int] = {}
+    skipped = {tensor.untyped_storage().data_ptr() for tensor in ignored}
+    alive = []  # So that no address is used twice.
+
+    def pack(tensor: torch.Tensor) -> Any:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in skipped:
+            sizes[storage.data_ptr()] = storage.nbytes()
+            alive.append(storage)
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield sizes

@@ -1,0 +1,160 @@
+"""Sends each call to the kernels or to the reference.
+
+The extension returns None for any call that is not a valid one on ordinary eager tensors of one
+shape and dtype. Such a call is checked here, and offered again once its operands match.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import extension, philox, reference
+from .activations import ROWS, Activation
+from .backends import CPP, NAMES, TORCH, TRITON, choice
+from .chain import Chain, check, is_symbolic, result_dtype
+from .extension import native
+
+KERNEL_IDS = (
+    {name: list(native.KERNELS).index(row.kernel) for name, row in ROWS.items()} if native else {}
+)
+
+_ALONE = Chain()
+
+
+def activate(
+    activation: Activation, input: Tensor, inplace: bool = False, chain: Chain = _ALONE
+) -> Tensor:
+    """The elementwise formula."""
+    eager = native is not None and not is_compiling()
+    if eager:
+        name, a, b = activation
+        output = native.activate(choice.backend, KERNEL_IDS[name], a, b, input, inplace, chain)
+        if output is not None:
+            return output
+    check(input, chain, inplace)
+    if eager and native.is_ordinary(input, chain.bias, chain.residual, chain.gate):
+        return _activate_ordinary(activation, input, inplace, chain)
+    _permit_reference(input)
+    return reference.activate(activation, input, chain, inplace)
+
+
+def _activate_ordinary(
+    activation: Activation, input: Tensor, inplace: bool, chain: Chain
+) -> Tensor:
+    dtype = result_dtype(input, chain.residual, chain.gate)
+    if input.is_floating_point() and dtype.is_floating_point:
+        bias = chain.bias
+        matched = chain._replace(
+            bias=bias if bias is None or bias.is_floating_point() else bias.double(),
+            residual=_match(chain.residual, input, dtype),
+            gate=_match(chain.gate, input, dtype),
+        )
+        name, a, b = activation
+        output = native.activate(
+            choice.backend, KERNEL_IDS[name], a, b, input.to(dtype), bool(inplace), matched
+        )
+        if output is not None:
+            return output
+    _permit_reference(input)
+    p = chain.drop_probability
+    keep = philox.keep_mask(input, p) if p > 0 else None
+    output = reference.activate(activation, input, chain, inplace, keep)
+    if inplace or chain.is_empty or output.stride() == input.stride():
+        return output
+    return torch.empty_like(input, dtype=output.dtype).copy_(output)
+
+
+def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
+    if native is not None and not is_compiling():
+        name, a, b = activation
+        output = native.glu(choice.backend, KERNEL_IDS[name], a, b, input, dim)
+        if output is not None:
+            return output
+    check(input, _ALONE)
+    if not is_symbolic(input):
+        if input.dim() == 0:
+            raise RuntimeError("glu needs an input with at least 1 dimension, got 0")
+        if input.size(dim) % 2:
+            raise RuntimeError(f"glu halves dim {dim}, which must be even, got {input.size(dim)}")
+    _permit_reference(input)
+    return reference.glu(activation, input, dim)
+
+
+def softmax(input: Tensor, dim: int) -> Tensor:
+    if native is not None and not is_compiling():
+        output = native.softmax(choice.backend, input, dim)
+        if output is not None:
+            return output
+    output = F.softmax(input, dim)  # First, so that a bad call gets torch's error.
+    _permit_reference(input)
+    return output
+
+
+def batch_norm_act(
+    activation: Activation,
+    input: Tensor,
+    running: tuple[Tensor | None, Tensor | None],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    residual: Tensor | None,
+) -> Tensor:
+    settings = (weight, bias, training, momentum, eps)
+    if residual is not None:
+        check(input, Chain(residual=residual))
+    if native is not None and not is_compiling():
+        if residual is not None and native.is_ordinary(input, residual):
+            if (dtype := result_dtype(input, residual)) != input.dtype:
+                # The norm keeps the input's dtype, and only then does the sum widen.
+                identity = Activation("identity")
+                normalized = batch_norm_act(identity, input, running, *settings, None)
+                return activate(activation, normalized, chain=Chain(residual=residual))
+            residual = _match(residual, input, dtype)
+        name, a, b = activation
+        output = native.batch_norm_act(
+            choice.backend, KERNEL_IDS[name], a, b, input, *running, *settings, residual
+        )
+        if output is not None:
+            return output
+    if choice.backend in (CPP, TRITON):
+        # A bad call gets torch's error, and a refused one leaves the statistics alone.
+        mean, variance = (None if t is None else t.clone() for t in running)
+        reference.batch_norm_act(activation, input, (mean, variance), *settings, residual)
+    _permit_reference(input)
+    return reference.batch_norm_act(activation, input, running, *settings, residual)
+
+
+def widened_by_autocast(input: Tensor) -> Tensor:
+    """For the ops that CUDA's autocast runs in fp32."""
+    if torch.is_autocast_enabled("cuda") and isinstance(input, Tensor) and input.is_cuda:
+        return input.float() if input.dtype in reference.NARROW_DTYPES else input
+    return input
+
+
+def _match(operand: Tensor | None, input: Tensor, dtype: torch.dtype) -> Tensor | None:
+    if operand is None:
+        return None
+    return operand.to(dtype) if operand.shape == input.shape else operand.to(dtype).expand_as(input)
+
+
+def _permit_reference(input: Tensor) -> None:
+    """Raises if a named back end was asked for, since it never falls back."""
+    if choice.backend in (CPP, TRITON):
+        raise RuntimeError(
+            f"the {NAMES[choice.backend]!r} back end cannot serve {_obstacle(input)}"
+        )
+    if native is None and choice.backend != TORCH and not is_compiling():
+        extension.warn_once()
+
+
+def _obstacle(input: Tensor) -> str:
+    if native is None:
+        return f"any call: {extension.problem}"
+    if is_compiling() or not native.is_ordinary(input):
+        return "traced or transformed calls, or any tensors but plain strided CPU and CUDA ones"
+    if not native.serves(choice.backend, input.device):
+        return f"tensors on {input.device} here; `python -m fused_act info` shows what is usable"
+    return f"this call on a {input.dtype} input: its tensors must all be plain floating-point ones"

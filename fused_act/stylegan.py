@@ -1,0 +1,93 @@
+"""The call signatures of the StyleGAN family's fused ops."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import functional, reference
+from .activations import NAMED, Activation
+from .chain import Chain, check
+from .routing import activate
+
+_SQRT2 = math.sqrt(2)
+
+
+class ActivationSpec(NamedTuple):
+    activation: Activation
+    def_gain: float = 1.0
+    def_alpha: float = 0.0
+
+
+activation_funcs = {
+    "linear": ActivationSpec(NAMED["identity"]),
+    "relu": ActivationSpec(NAMED["relu"], _SQRT2),
+    "lrelu": ActivationSpec(NAMED["leaky_relu"], _SQRT2, 0.2),
+    "tanh": ActivationSpec(NAMED["tanh"]),
+    "sigmoid": ActivationSpec(NAMED["sigmoid"]),
+    "elu": ActivationSpec(NAMED["elu"]),
+    "selu": ActivationSpec(NAMED["selu"]),
+    "softplus": ActivationSpec(NAMED["softplus"]),
+    "swish": ActivationSpec(NAMED["silu"], _SQRT2),
+}
+
+
+def bias_act(
+    x: Tensor,
+    b: Tensor | None = None,
+    dim: int = 1,
+    act: str = "linear",
+    alpha: float | None = None,
+    gain: float | None = None,
+    clamp: float | None = None,
+    impl: str = "cuda",
+) -> Tensor:
+    """`clamp(gain * act(x + b))`, with `b` along `dim`.
+
+    `alpha` is lrelu's slope. It and `gain` default to `activation_funcs[act]`'s. `impl` is "cuda"
+    for the kernels, on whichever device `x` is, or "ref" for plain ops.
+    """
+    if act not in activation_funcs:
+        raise ValueError(f"act must be one of {', '.join(activation_funcs)}; got {act!r}")
+    if impl not in ("cuda", "ref"):
+        raise ValueError(f"impl must be 'cuda' or 'ref', got {impl!r}")
+    activation, default_gain, default_alpha = activation_funcs[act]
+    if act == "lrelu":
+        activation = Activation("leaky_relu", default_alpha if alpha is None else float(alpha))
+    gain = default_gain if gain is None else float(gain)
+    chain = Chain(b, dim, None, None, gain, None if clamp is None else float(clamp))
+    if impl == "cuda":
+        return activate(activation, x, False, chain)
+    check(x, chain)
+    return reference.activate(activation, x, chain)
+
+
+def fused_leaky_relu(
+    input: Tensor, bias: Tensor | None = None, negative_slope: float = 0.2, scale: float = _SQRT2
+) -> Tensor:
+    """`scale * leaky_relu(input + bias)`, with `bias` along dimension 1."""
+    return functional.leaky_relu(input, negative_slope, bias=bias, bias_dim=1, gain=scale)
+
+
+class FusedLeakyReLU(nn.Module):
+    """`fused_leaky_relu` with a bias of its own, which starts at 0."""
+
+    def __init__(
+        self, channel: int, bias: bool = True, negative_slope: float = 0.2, scale: float = _SQRT2
+    ) -> None:
+        super().__init__()
+        if not isinstance(bias, int):
+            raise TypeError(
+                f"bias must be True or False, got {bias!r}. Unlike BasicSR's, this class takes the "
+                f"slope third: write FusedLeakyReLU({channel}, negative_slope={bias!r})"
+            )
+        self.bias = nn.Parameter(torch.zeros(channel)) if bias else None
+        self.negative_slope = negative_slope
+        self.scale = scale
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused_leaky_relu(input, self.bias, self.negative_slope, self.scale)
+
+    def extra_repr(self) -> str:
+        return f"negative_slope={self.negative_slope}, scale={self.scale}"

@@ -1,0 +1,137 @@
+"""The functions of csrc/elementary.h, on the same polynomials.
+
+Triton's own exp is good to only a few bits less than fp32 for large arguments, and flushes to
+zero. NARROW says that the result will be rounded to 16 bits, where it is good enough.
+"""
+
+import triton
+import triton.language as tl
+
+from ..extension import native
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+TAIL_KNEE = tl.constexpr(native.TAIL_KNEE)
+EXPM1, ATANH, NORMAL_TAIL = (
+    tl.constexpr((native.FLOAT32_POLYNOMIALS[name], native.FLOAT64_POLYNOMIALS[name]))
+    for name in ("expm1", "atanh", "normal_tail")
+)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def constant(like: tl.tensor, value: tl.constexpr) -> tl.tensor:
+    """A literal would be rounded to fp32 on its way into `tl.fma` or `tl.where`."""
+    return tl.full((), value, like.dtype)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return x
+    elif x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def store_rounded(pointer: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    dtype: tl.constexpr = pointer.dtype.element_ty
+    if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        tl.store(pointer, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), live)
+    elif dtype == tl.float64:
+        tl.store(pointer, x, live)
+    else:
+        tl.store(pointer, x.to(tl.float32).to(dtype), live)
+
+
+@triton.jit
+def at_least(x: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return tl.where(x < low, low, x)
+
+
+@triton.jit
+def at_most(x: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.where(x > high, high, x)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    if NARROW or a.dtype == tl.float64:
+        return a / b
+    else:
+        a, b = tl.broadcast(a, b)
+        return tl.div_rn(a, b)
+
+
+@triton.jit
+def _horner(x: tl.tensor, POLYNOMIALS: tl.constexpr) -> tl.tensor:
+    terms: tl.constexpr = POLYNOMIALS[1 if x.dtype == tl.float64 else 0]
+    total = tl.full(x.shape, terms[0], x.dtype)
+    for i in tl.static_range(1, len(terms)):
+        total = tl.fma(total, x, constant(x, terms[i]))
+    return total
+
+
+@triton.jit
+def _reduce(x: tl.tensor, HEADROOM: tl.constexpr) -> tl.tuple:
+    """exp(x) * 2^HEADROOM = scale * (1 + fraction)"""
+    wide: tl.constexpr = x.dtype == tl.float64
+    bits: tl.constexpr = x.dtype.fp_mantissa_width
+    rounder = constant(x, 1.5 * 2**bits + x.dtype.exponent_bias + HEADROOM)
+    shifted = tl.fma(x, constant(x, LOG2_E), rounder)
+    n = shifted - rounder
+    r = tl.fma(n, constant(x, -0.693145751953125 if wide else -0.693359375), x)
+    r = tl.fma(n, constant(x, -1.4286068203094173e-6 if wide else 2.1219444e-4), r)
+    scale = shifted.to(tl.uint64 if wide else tl.uint32, bitcast=True) << bits
+    return scale.to(x.dtype, bitcast=True), tl.fma(r * r, _horner(r, EXPM1), r)
+
+
+@triton.jit
+def exp(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    if NARROW:
+        root = tl.exp2(nonpositive * (LOG2_E / 2))
+        return root * root  # The product reaches the subnormals.
+    else:
+        headroom: tl.constexpr = nonpositive.dtype.fp_mantissa_width + 3
+        floor = constant(nonpositive, -(nonpositive.dtype.exponent_bias + headroom) / LOG2_E)
+        scale, fraction = _reduce(at_least(nonpositive, floor), headroom)
+        return tl.fma(fraction, scale, scale) * constant(scale, 0.5**headroom)
+
+
+@triton.jit
+def expm1(nonpositive: tl.tensor) -> tl.tensor:
+    scale, fraction = _reduce(at_least(nonpositive, -40.0), 0)
+    return tl.fma(fraction, scale, scale - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    s = divide(x, x + 2, NARROW)
+    return tl.fma(s, tl.fma(s * s, _horner(s * s, ATANH), -x), x)
+
+
+@triton.jit
+def self_gated(t: tl.tensor, lever: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    """sigmoid(t), and the slope of x * sigmoid(t), where `lever` is x * dt/dx."""
+    e = exp(-tl.abs(t), NARROW)
+    numerator = tl.where(t < 0, e, 1.0)
+    r = divide(constant(t, 1.0), e + 1, NARROW)
+    return divide(numerator, e + 1, NARROW), tl.fma(lever, e * r, numerator) * r
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    return self_gated(x, x, NARROW)[0]
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    """Also returns exp(-x^2 / 2)."""
+    size = at_most(tl.abs(x), 40.0)
+    u = divide(size, size + TAIL_KNEE, NARROW)
+    gaussian = exp(x * x * -0.5, NARROW)
+    tail = gaussian * tl.fma(u, _horner(u, NORMAL_TAIL), constant(x, 0.5))
+    return tl.where(x < 0, tail, 1 - tail), gaussian

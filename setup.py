@@ -11,10 +11,17 @@ from setuptools import setup
 from torch.utils import cpp_extension
 
 # Fused multiply-adds are spelled out, so that a value is the same wherever it is computed.
-CXX_FLAGS = ["-O2", "-g0", "-ftree-vectorize", "-ffp-contract=off", "-fvisibility=hidden"]
-CXX_FLAGS += ["-fvect-cost-model=dynamic"] if sys.platform == "linux" else []
-CXX_FLAGS += ["-fopenmp"] if sys.platform == "linux" else ["-Xpreprocessor", "-fopenmp"]
+CXX_FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fopenmp", "-fvisibility=hidden"]
+if "clang" not in cpp_extension.get_cxx_compiler():
+    # Vectorise small loops, and interleave the long dependent chains of a pack's vectors.
+    CXX_FLAGS += [
+        "-ftree-vectorize",
+        "-fvect-cost-model=dynamic",
+        "-fschedule-insns",
+        "-fsched-pressure",
+    ]
 NVCC_FLAGS = ["-O3", "--fmad=false", "--expt-relaxed-constexpr"]
+NVCC_FLAGS += ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIONS__"]
 
 
 def files(*patterns: str) -> list[str]:

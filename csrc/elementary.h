@@ -46,11 +46,8 @@ struct Math : Lanes {
     if constexpr (Lanes::kHardwareExp) {
       return Lanes::exp2(nonpositive * S(kLog2E));
     } else {
-      // Scaling in two steps reaches the subnormals, and the floor makes the scale exactly 0.
-      constexpr int kHeadroom = kFractionBits + 3;
-      constexpr double kFloor = -(kExponentBias + kHeadroom) / kLog2E;
-      const Reduced e = reduce<kHeadroom>(at_least(nonpositive, constant(kFloor)));
-      return fma(e.fraction, e.scale, e.scale) * S(1.0 / double(1ull << kHeadroom));
+      const Reduced e = reduce_with_headroom(nonpositive);
+      return fma(e.fraction, e.scale, e.scale) * kDescale;
     }
   }
 
@@ -59,10 +56,19 @@ struct Math : Lanes {
     return fma(e.fraction, e.scale, e.scale - S(1));
   }
 
-  // For 0 <= x <= 1, as 2 atanh(x / (2 + x)), arranged so that the exact x is the leading term.
-  static FA_INLINE V log1p(V x) {
-    const V s = divide(x, x + S(2));
-    return fma(s, fma(s * s, horner(atanh_polynomial(S()), s * s), -x), x);
+  // log(1 + e) = 2 atanh(e / (2 + e)), arranged so that e leads and its rounding error is put back.
+  static FA_INLINE V log1p_exp(V nonpositive) {
+    const V e = exp(nonpositive);
+    const V s = divide(e, e + S(2));
+    const V rest = fma(s * s, horner(atanh_polynomial(S()), s * s), -e);
+    if constexpr (Lanes::kHardwareExp) {
+      return fma(s, rest, e);
+    } else {
+      const Reduced r = reduce_with_headroom(nonpositive);
+      const V lost =
+          fma(r.fraction, r.scale, r.scale - fma(r.fraction, r.scale, r.scale)) * kDescale;
+      return e + fma(s, rest - (lost + lost), lost);
+    }
   }
 
   static FA_INLINE V sigmoid(V x) {
@@ -95,21 +101,29 @@ struct Math : Lanes {
   static constexpr int kFractionBits = Format<S>::kFractionBits;
   static constexpr int kExponentBias = Format<S>::kExponentBias;
 
-  // exp(x) * 2^kHeadroom = scale * (1 + fraction)
+  static constexpr int kHeadroom = kFractionBits + 3;
+  static constexpr S kDescale = 1 / S(1ull << kHeadroom);
+
+  // exp(x) * 2^kShift = scale * (1 + fraction)
   struct Reduced {
     V scale;
     V fraction;
   };
 
-  template <int kHeadroom>
+  template <int kShift>
   static FA_INLINE Reduced reduce(V x) {
     // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
-    constexpr S kRounder = S(3ull << (kFractionBits - 1)) + kExponentBias + kHeadroom;
+    constexpr S kRounder = S(3ull << (kFractionBits - 1)) + kExponentBias + kShift;
     const V shifted = fma(x, constant(kLog2E), constant(kRounder));
     const V n = shifted - kRounder;
     const V r = fma(n, constant(-Format<S>::kLn2Low), fma(n, constant(-Format<S>::kLn2High), x));
     return {Lanes::shift_bits_left(shifted, kFractionBits),
             fma(r * r, horner(expm1_polynomial(S()), r), r)};
+  }
+
+  // Scaling in two steps reaches the subnormals, and the floor makes the scale exactly 0.
+  static FA_INLINE Reduced reduce_with_headroom(V x) {
+    return reduce<kHeadroom>(at_least(x, constant(-(kExponentBias + kHeadroom) / kLog2E)));
   }
 
   template <int N>

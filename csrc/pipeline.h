@@ -24,12 +24,37 @@ struct Pack {
   FA_INLINE const V& operator[](int i) const { return vectors[i]; }
 };
 
-// The feature sets that kernels are compiled for. Within a set, features are tested at run time.
+// The feature sets that kernels are compiled for. Within a set, features are tested at run time;
+// leaving some out spares their branches and, above all, their registers.
 constexpr Features kLoneFeatures =
     kWithPassed | kWithPositive | kFromMasks | kFromOutput | kWantInput;
+constexpr Features kUngatedFeatures =
+    kLoneFeatures | kWithBias | kWithResidual | kWithGain | kWithDropout | kWantSums;
+constexpr Features kChainFeatures = ~(kWithNorm | kWantResidual | kThroughStatistics);
 constexpr Features kNormFeatures = (kLoneFeatures & ~kFromOutput) | kWithNorm | kWithResidual |
                                    kWantResidual | kWantSums | kThroughStatistics;
-constexpr Features kChainFeatures = ~(kWithNorm | kWantResidual | kThroughStatistics);
+
+template <Features kSet>
+using FeatureSet = std::integral_constant<Features, kSet>;
+
+// Calls `visit` with the smallest set that holds `features`. fp64 is limited by arithmetic, and
+// does without the two small ones.
+template <class T, class Visit>
+auto visit_feature_set(Features features, Visit visit) {
+  if constexpr (sizeof(T) < 8) {
+    if (!(features & ~kLoneFeatures)) return visit(FeatureSet<kLoneFeatures>());
+    if (!(features & ~kUngatedFeatures)) return visit(FeatureSet<kUngatedFeatures>());
+  }
+  if (features & kWithNorm) return visit(FeatureSet<kNormFeatures>());
+  return visit(FeatureSet<kChainFeatures>());
+}
+
+template <class Act>
+constexpr bool kIsSmooth = Act::kShape == Shape::kSmooth || Act::kShape == Shape::kSmoothRectified;
+
+// Whether backward is sure to need nothing but masks.
+template <class Act, Features kPossible>
+constexpr bool kOnlyMasks = !kIsSmooth<Act> && !(kPossible & (kWithGate | kWithNorm));
 
 #define FA_EACH(i) \
   FA_UNROLL        \
@@ -43,7 +68,7 @@ class Pipeline {
   using Values = Pack<V, Io::kVectors>;
 
   static constexpr Shape kShape = Act::kShape;
-  static constexpr bool kSmooth = kShape == Shape::kSmooth || kShape == Shape::kSmoothRectified;
+  static constexpr bool kSmooth = kIsSmooth<Act>;
 
   struct Parameters : Math<Lanes> {
     V a, b;
@@ -91,7 +116,9 @@ class Pipeline {
   FA_INLINE void backward(Io& io) const {
     Values grad = io.load(kGrad);
     if (has(kWithDropout)) scale(grad, scalars_.keep_scale);
-    if (!kSmooth && has(kFromMasks)) {
+    if constexpr (kOnlyMasks<Act, kPossible>) {
+      through_masks(io, grad);
+    } else if (!kSmooth && has(kFromMasks)) {
       through_masks(io, grad);
     } else if (Act::kFromOutput != FromOutput::kNever && has(kFromOutput)) {
       through_output(io, grad);

@@ -13,15 +13,14 @@ struct Polynomial {
 constexpr int kTailKnee = 4;
 
 // expm1(r) = r + r^2 P(r), for |r| <= log(2) / 2.
-// Error 1.4e-09.
-FA_INLINE constexpr Polynomial<float, 6> expm1_polynomial(float) {
+// Error 6.5e-08.
+FA_INLINE constexpr Polynomial<float, 5> expm1_polynomial(float) {
   return {{
-      0.000198909809f,
-      0.0013933641f,
-      0.00833331093f,
-      0.041666465f,
-      0.166666667f,
-      0.500000001f,
+      0.00139261761f,
+      0.00836317307f,
+      0.0416665547f,
+      0.16666577f,
+      0.5f,
   }};
 }
 

@@ -146,14 +146,36 @@ MODULES: dict[type[nn.Module], Callable[[Any], Activation]] = {
 }
 
 
-def resolve(activation: str | nn.Module) -> Activation:
+# Named, so that transformers need not be installed.
+_HUGGING_FACE = {
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "PytorchGELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
+    "SiLUActivation": "silu",
+    "ReLUSquaredActivation": "squared_relu",
+}
+
+
+def of_module(module: nn.Module) -> Activation | None:
+    kind = type(module)
+    if kind in MODULES:
+        return MODULES[kind](module)
+    if kind.__module__ == "transformers.activations" and kind.__name__ in _HUGGING_FACE:
+        return NAMED[_HUGGING_FACE[kind.__name__]]
+    return None
+
+
+def resolve(activation: str | nn.Module | Activation) -> Activation:
     """The activation that a name or an activation module stands for."""
-    if isinstance(activation, str):
-        if activation in NAMED:
-            return NAMED[activation]
-    elif type(activation) in MODULES:
-        return MODULES[type(activation)](activation)
-    raise ValueError(
-        f"activation must be an elementwise activation module or one of {', '.join(NAMED)}; "
-        f"got {activation!r}"
-    )
+    if isinstance(activation, Activation):
+        return activation
+    found = NAMED.get(activation) if isinstance(activation, str) else of_module(activation)
+    if found is None:
+        raise ValueError(
+            f"activation must be an elementwise activation module or one of {', '.join(NAMED)}; "
+            f"got {activation!r}"
+        )
+    return found

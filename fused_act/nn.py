@@ -1,77 +1,120 @@
-"""Drop-in subclasses of torch's activation modules, and modules for the fused operations."""
+"""Drop-in subclasses of torch's activation modules, and modules for the fused operations.
+
+TorchScript compiles only the first branch of each drop-in's `forward`.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import functional
-from .activations import MODULES, NAMED, resolve, step_form
+from .activations import MODULES, NAMED, Activation, resolve, step_form
 from .chain import Chain, check_scalars, is_symbolic
-from .routing import activate
+from .routing import activate, batch_norm_act
 
 
 class ReLU(nn.ReLU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.relu(input, self.inplace)
+        if torch.jit.is_scripting():
+            return F.relu(input, self.inplace)
+        else:
+            return functional.relu(input, self.inplace)
 
 
 class LeakyReLU(nn.LeakyReLU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.leaky_relu(input, self.negative_slope, self.inplace)
+        if torch.jit.is_scripting():
+            return F.leaky_relu(input, self.negative_slope, self.inplace)
+        else:
+            return functional.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class Threshold(nn.Threshold):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.threshold(input, self.threshold, self.value, self.inplace)
+        if torch.jit.is_scripting():
+            return F.threshold(input, self.threshold, self.value, self.inplace)
+        else:
+            return functional.threshold(input, self.threshold, self.value, self.inplace)
 
 
 class ReLU6(nn.ReLU6):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.relu6(input, self.inplace)
+        if torch.jit.is_scripting():
+            return F.relu6(input, self.inplace)
+        else:
+            return functional.relu6(input, self.inplace)
 
 
 class Sigmoid(nn.Sigmoid):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.sigmoid(input)
+        if torch.jit.is_scripting():
+            return torch.sigmoid(input)
+        else:
+            return functional.sigmoid(input)
 
 
 class Tanh(nn.Tanh):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.tanh(input)
+        if torch.jit.is_scripting():
+            return torch.tanh(input)
+        else:
+            return functional.tanh(input)
 
 
 class ELU(nn.ELU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.elu(input, self.alpha, self.inplace)
+        if torch.jit.is_scripting():
+            return F.elu(input, self.alpha, self.inplace)
+        else:
+            return functional.elu(input, self.alpha, self.inplace)
 
 
 class SELU(nn.SELU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.selu(input, self.inplace)
+        if torch.jit.is_scripting():
+            return F.selu(input, self.inplace)
+        else:
+            return functional.selu(input, self.inplace)
 
 
 class GELU(nn.GELU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.gelu(input, self.approximate)
+        if torch.jit.is_scripting():
+            return F.gelu(input, approximate=self.approximate)
+        else:
+            return functional.gelu(input, self.approximate)
 
 
 class SiLU(nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.silu(input, self.inplace)
+        if torch.jit.is_scripting():
+            return F.silu(input, self.inplace)
+        else:
+            return functional.silu(input, self.inplace)
 
 
 class Softplus(nn.Softplus):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.softplus(input, self.beta, self.threshold)
+        if torch.jit.is_scripting():
+            return F.softplus(input, self.beta, self.threshold)
+        else:
+            return functional.softplus(input, self.beta, self.threshold)
 
 
 class Softmax(nn.Softmax):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.softmax(input, self.dim)
+        if torch.jit.is_scripting():
+            return F.softmax(input, self.dim)
+        else:
+            return functional.softmax(input, self.dim)
 
 
 class GLU(nn.GLU):
     def forward(self, input: Tensor) -> Tensor:
-        return functional.glu(input, self.dim)
+        if torch.jit.is_scripting():
+            return F.glu(input, self.dim)
+        else:
+            return functional.glu(input, self.dim)
 
 
 class SquaredReLU(nn.Module):
@@ -143,9 +186,19 @@ class BiasAct(nn.Module):
     def forward(
         self, input: Tensor, residual: Tensor | None = None, gate: Tensor | None = None
     ) -> Tensor:
+        activation, input, chain = self.formula(input, residual, gate)
+        return activate(activation, input, False, chain)
+
+    def formula(
+        self, input: Tensor, residual: Tensor | None = None, gate: Tensor | None = None
+    ) -> tuple[Activation, Tensor, Chain]:
+        """What `forward` computes."""
         scalars = (self.gain, self.clamp, self.dropout, self.training)
-        chain = Chain(self.bias, self.bias_dim, residual, gate, *scalars)
-        return activate(resolve(self.activation), input, False, chain)
+        return (
+            resolve(self.activation),
+            input,
+            Chain(self.bias, self.bias_dim, residual, gate, *scalars),
+        )
 
     def extra_repr(self) -> str:
         return (
@@ -190,7 +243,7 @@ class BatchNormAct(nn.modules.batchnorm._NormBase):
 def run_batch_norm(
     norm: nn.modules.batchnorm._NormBase,
     input: Tensor,
-    activation: str | nn.Module,
+    activation: str | nn.Module | Activation,
     residual: Tensor | None = None,
 ) -> Tensor:
     """`batch_norm_act` with the parameters, mode and bookkeeping of a batch norm module."""
@@ -202,11 +255,8 @@ def run_batch_norm(
     uses_running = updates or not norm.training
     mean, variance = (norm.running_mean, norm.running_var) if uses_running else (None, None)
     from_batch = norm.training or (mean is None and variance is None)
-    output = functional.batch_norm_act(
-        *(input, mean, variance, norm.weight, norm.bias, from_batch, momentum, norm.eps),
-        activation=activation,
-        residual=residual,
-    )
+    settings = (norm.weight, norm.bias, from_batch, momentum, norm.eps)
+    output = batch_norm_act(resolve(activation), input, (mean, variance), *settings, residual)
     if batches is not None:  # Last, so that a refused call changes nothing.
         batches.add_(1)
     return output

@@ -87,7 +87,16 @@ class FusedLeakyReLU(nn.Module):
         self.scale = scale
 
     def forward(self, input: Tensor) -> Tensor:
-        return fused_leaky_relu(input, self.bias, self.negative_slope, self.scale)
+        activation, input, chain = self.formula(input)
+        return activate(activation, input, False, chain)
+
+    def formula(self, input: Tensor) -> tuple[Activation, Tensor, Chain]:
+        """What `forward` computes."""
+        return (
+            Activation("leaky_relu", self.negative_slope),
+            input,
+            Chain(self.bias, 1, gain=self.scale),
+        )
 
     def extra_repr(self) -> str:
         return f"negative_slope={self.negative_slope}, scale={self.scale}"

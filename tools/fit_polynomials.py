@@ -45,7 +45,7 @@ def main() -> None:
         "template <class S, int N>\nstruct Polynomial {\n  S terms[N];\n};\n\n"
         f"constexpr int kTailKnee = {TAIL_KNEE};\n\n"
         "// expm1(r) = r + r^2 P(r), for |r| <= log(2) / 2.\n"
-        + definition("expm1_polynomial", "float", expm1_remainder, half_octave, 6)
+        + definition("expm1_polynomial", "float", expm1_remainder, half_octave, 5)
         + definition("expm1_polynomial", "double", expm1_remainder, half_octave, 11)
         + "// 2 atanh(s) = 2s + s^3 P(s^2), for s <= 1/3.\n"
         + definition("atanh_polynomial", "float", atanh_remainder, ninth, 5)

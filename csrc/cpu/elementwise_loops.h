@@ -1,9 +1,9 @@
 // The pipeline over one contiguous run.
 #pragma once
 
-#include "../philox.h"
 #include "../pipeline.h"
 #include "loops.h"
+#include "moments_loop.h"
 #include "simd.h"
 
 namespace fused_act::cpu {
@@ -28,12 +28,14 @@ class RunIo {
   }
 
   FA_INLINE Values load(Slot slot) const {
+    prefetch<kElements>(address(slot, 0), run_.ahead);
     Values values;
     FA_UNROLL
     for (int i = 0; i < kVectors; ++i) values[i] = Lanes::load(address(slot, i));
     return values;
   }
   FA_INLINE void store(Slot slot, const Values& values) const {
+    prefetch<kElements>(address(slot, 0), run_.ahead);
     FA_UNROLL
     for (int i = 0; i < kVectors; ++i) Lanes::store(address(slot, i), values[i]);
   }
@@ -58,30 +60,6 @@ class RunIo {
     FA_UNROLL
     for (int i = 0; i < kVectors; ++i, sums += Lanes::kLanes) {
       Lanes::store(sums, Lanes::load(sums) + values[i]);
-    }
-  }
-
-  FA_INLINE void accumulate_moments() const {
-    S x[kElements];
-    FA_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      Lanes::store(x + i * Lanes::kLanes, Lanes::load(address(kInput, i)));
-    }
-    const double* __restrict center = static_cast<const double*>(run_.tables[kCenter]) + entry_;
-    double* __restrict sums = static_cast<double*>(run_.sums[0]) + entry_;
-    double* __restrict squares = static_cast<double*>(run_.sums[1]) + entry_;
-    const auto add_first = [&](int count) FA_LAMBDA {
-#pragma omp simd
-      for (int i = 0; i < count; ++i) {
-        const double offset = x[i] - center[i];
-        sums[i] += offset;
-        squares[i] += offset * offset;
-      }
-    };
-    if (run_.count - at_ >= kElements) {
-      add_first(kElements);
-    } else {
-      add_first(int(run_.count - at_));
     }
   }
 
@@ -113,30 +91,24 @@ void pipeline_loop(const Launch& launch, const Run& run) {
   }
 }
 
-template <class T>
-void moments_loop(const Launch&, const Run& run) {
-  for (RunIo<T> io(run); !io.done(); io.advance()) io.accumulate_moments();
+template <class Act, class T>
+RunLoop choose_pipeline_loop(const Launch& launch) {
+  return visit_feature_set<T>(launch.features, [&](auto possible) {
+    return launch.pass == Pass::kForward ? pipeline_loop<Act, T, Pass::kForward, possible()>
+                                         : pipeline_loop<Act, T, Pass::kBackward, possible()>;
+  });
 }
 
 RunLoop choose_run_loop(const Launch& launch) {
   return visit_dtype(launch.dtype, [&](auto element) {
     using T = decltype(element);
     RunLoop loop = moments_loop<T>;
+    if (launch.pass == Pass::kMoments) return loop;
     Activations::visit(launch.activation, [&](auto activation) {
-      using Act = decltype(activation);
-      if (launch.pass == Pass::kForward) loop = pipeline_loop<Act, T, Pass::kForward, ~0u>;
-      if (launch.pass == Pass::kBackward) loop = pipeline_loop<Act, T, Pass::kBackward, ~0u>;
+      loop = choose_pipeline_loop<decltype(activation), T>(launch);
     });
     return loop;
   });
-}
-
-// A loop of its own, which the compiler vectorises across counters.
-void draw_kept(const Launch& launch, int64_t first_byte, int count, uint8_t* bytes) {
-  const uint64_t seed = launch.seed ? *launch.seed : 0;
-  const uint32_t drop_below = launch.drop_below;
-#pragma omp simd
-  for (int i = 0; i < count; ++i) bytes[i] = draw_kept_byte(seed, first_byte + i, drop_below);
 }
 
 }  // namespace

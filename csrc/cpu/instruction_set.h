@@ -35,6 +35,7 @@
 FA_BEGIN_TARGET(FA_TARGET)
 #endif
 
+#include "dropout_loop.h"
 #include "elementwise_loops.h"
 #include "softmax_loops.h"
 

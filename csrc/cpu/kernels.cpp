@@ -67,15 +67,6 @@ void run_tiles(const Launch& launch, const Loops& loops) {
   if (sums_per_tile > 0) add_up(launch, tiling, by_tile.data());
 }
 
-const Loops& best_loops() {
-#ifdef __x86_64__
-  const std::string capability = at::get_cpu_capability();
-  if (capability == "AVX512") return kAvx512Loops;
-  if (capability == "AVX2") return kAvx2Loops;
-#endif
-  return kPortableLoops;
-}
-
 }  // namespace
 
 void CpuKernels::run(const Launch& launch, Queue) const {
@@ -92,9 +83,17 @@ void CpuKernels::run(const NormLaunch& launch, Queue) const {
   });
 }
 
-const CpuKernels& kernels() {
-  static const CpuKernels chosen(best_loops());
-  return chosen;
+const std::vector<CpuKernels>& usable_kernels() {
+  static const auto usable = [] {
+    std::vector<CpuKernels> kernels = {CpuKernels(kPortableLoops)};
+#ifdef __x86_64__
+    const std::string capability = at::get_cpu_capability();
+    if (capability == "AVX2" || capability == "AVX512") kernels.emplace_back(kAvx2Loops);
+    if (capability == "AVX512") kernels.emplace_back(kAvx512Loops);
+#endif
+    return kernels;
+  }();
+  return usable;
 }
 
 }  // namespace fused_act::cpu

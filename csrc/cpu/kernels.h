@@ -1,6 +1,8 @@
 // The CPU back end: it spreads work over torch's threads, and hands contiguous runs to `Loops`.
 #pragma once
 
+#include <vector>
+
 #include "loops.h"
 
 namespace fused_act::cpu {
@@ -21,7 +23,10 @@ class CpuKernels final : public Kernels {
   const Loops& loops_;
 };
 
-// For the instruction set that torch itself uses, which ATEN_CPU_CAPABILITY can lower.
-const CpuKernels& kernels();
+// From the portable ones up to the instruction set that torch itself uses, which
+// ATEN_CPU_CAPABILITY can lower.
+const std::vector<CpuKernels>& usable_kernels();
+
+inline const CpuKernels& kernels() { return usable_kernels().back(); }
 
 }  // namespace fused_act::cpu

@@ -11,6 +11,7 @@ constexpr int kPack = 32;
 // Contiguous stretches of every operand, with room for `count` rounded up to kPack.
 struct Run {
   int64_t count;
+  int64_t ahead;  // From each element to one that is worth fetching now.
   void* operands[kSlots];
   uint8_t* masks[kMasks];
   const uint8_t* kept;

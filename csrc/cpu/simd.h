@@ -77,6 +77,23 @@ struct Simd {
     return (own & Word(bits)) == own;
   }
 
+  // The first or the second half of a float vector's lanes; a double vector as it is.
+  static FA_INLINE auto to_doubles(V values, [[maybe_unused]] int half) {
+    if constexpr (sizeof(S) == 8) {
+      return values;
+    } else {
+#if FA_VECTOR_BYTES == 64
+      return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(values, 1)
+                                  : _mm512_castps512_ps256(values));
+#elif FA_VECTOR_BYTES == 32
+      return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(values, 1)
+                                  : _mm256_castps256_ps128(values));
+#else
+      return VectorOf<double, 2>::Type{values[2 * half], values[2 * half + 1]};
+#endif
+    }
+  }
+
   static FA_INLINE V load(const S* from) {
     V values;
     memcpy(&values, from, sizeof(V));
@@ -161,6 +178,16 @@ struct Simd {
 #endif
   }
 };
+
+// Asks for the kCount elements that lie `ahead` of `first`, which need not exist.
+template <int kCount, class T>
+FA_INLINE void prefetch(const T* first, int64_t ahead) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(first) + ahead * sizeof(T);
+  FA_UNROLL
+  for (size_t byte = 0; byte < kCount * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+  }
+}
 
 }  // namespace
 }  // namespace fused_act::cpu

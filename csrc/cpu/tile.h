@@ -114,6 +114,9 @@ class TileRunner {
 
     Run run;
     run.count = count;
+    // The processor cannot guess where a tile's next row starts.
+    run.ahead =
+        tiling_.column_tiles > 1 && tiling_.tile_rows > 1 ? tiling_.width : 2048 / sizeof(T);
     T* scattered[kSlots] = {};
     for (int slot = 0; slot < kSlots; ++slot) {
       const Operand& operand = launch_.operands[slot];

@@ -9,10 +9,11 @@
 namespace fused_act::cuda {
 
 // The pipeline's view of one thread. It works on packs that were fetched earlier.
-template <class T, Pass kPass, Features kPossible>
+template <class Act, class T, Pass kPass, Features kPossible>
 class ThreadIo {
   static constexpr bool kBackward = kPass == Pass::kBackward;
   static constexpr bool kNorm = kPossible & kWithNorm;
+  static constexpr bool kReadsOperands = !(kBackward && kOnlyMasks<Act, kPossible>);
 
  public:
   using Lanes = ThreadLanes<T>;
@@ -29,7 +30,7 @@ class ThreadIo {
   FA_DEVICE ThreadIo(const Launch& launch, const ThreadStrip& strip)
       : launch_(launch), strip_(strip) {
     if (has(kWithDropout) && !kBackward && launch.seed) seed_ = *launch.seed;
-    if (!has(kWithBias | kWithNorm)) return;
+    if (!kReadsOperands || !has(kWithBias | kWithNorm)) return;
     int64_t channels[kPack];
     strip.channels(channels);
     FA_UNROLL
@@ -42,13 +43,13 @@ class ThreadIo {
   }
 
   FA_DEVICE void fetch(Fetched& fetched, const Place& place) const {
-    if (!place.live) return;
+    if (place.left <= 0) return;
     const auto fetch_operand = [&](Slot slot) {
       const Operand& operand = launch_.operands[slot];
       if (operand.data) strip_.load(fetched.operands[slot], operand, place);
     };
-    fetch_operand(kInput);
-    if (kPossible & kWithResidual) fetch_operand(kResidual);
+    if (kReadsOperands) fetch_operand(kInput);
+    if (kReadsOperands && kPossible & kWithResidual) fetch_operand(kResidual);
     if (kPossible & kWithGate) fetch_operand(kGate);
     if (!kBackward) return;
     fetch_operand(kGrad);
@@ -92,7 +93,7 @@ class ThreadIo {
   FA_DEVICE void accumulate(int which, const Values& values) {
     FA_UNROLL
     for (int lane = 0; lane < kPack; ++lane) {
-      if (place_.live >> lane & 1) sums_[which][lane] += values[lane];
+      if (strip_.live(place_) >> lane & 1) sums_[which][lane] += values[lane];
     }
   }
 
@@ -112,26 +113,34 @@ class ThreadIo {
 template <class T>
 constexpr int kPacksInFlight = sizeof(T) == 2 ? 2 : 1;
 
+// The blocks that must fit on a multiprocessor: the fewer streams a kernel reads, the more threads
+// it needs to keep as many bytes in flight.
 template <class Act, class T, Pass kPass, Features kPossible>
-__global__ void __launch_bounds__(kThreads)
+constexpr int kResidentBlocks =
+    sizeof(T) == 8                                                                  ? 1
+    : kPossible == kLoneFeatures                                                    ? 5
+    : kPossible == kUngatedFeatures && (kPass == Pass::kForward || !kIsSmooth<Act>) ? 4
+    : kPass == Pass::kForward                                                       ? 3
+                                                                                    : 2;
+
+template <class Act, class T, Pass kPass, Features kPossible>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Act, T, kPass, kPossible>)
     pipeline_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Plan plan,
                     const Scalars<Wide<T>> scalars) {
-  using Io = ThreadIo<T, kPass, kPossible>;
+  using Io = ThreadIo<Act, T, kPass, kPossible>;
   constexpr int kBatch = kPacksInFlight<T>;
   const typename Io::ThreadStrip strip(launch.box, plan);
   if (strip.outside()) return;
   const Pipeline<Act, Io, kPossible> pipeline(launch.features, scalars);
   Io io(launch, strip);
   FA_NO_UNROLL
-  for (int first = 0; first < strip.steps(); first += kBatch) {
+  for (Place place = strip.first(); place.left > 0;) {
     typename Io::Fetched fetched[kBatch];
-    FA_UNROLL
-    for (int i = 0; i < kBatch; ++i) io.fetch(fetched[i], strip.place(first + i));
+    io.fetch(fetched[0], place);
+    if (kBatch == 2) io.fetch(fetched[kBatch - 1], strip.next(place));
     // Not unrolled, so that the formula is compiled once.
     FA_NO_UNROLL
-    for (int step = first; step < first + kBatch; ++step) {
-      const Place place = strip.place(step);
-      if (!place.live) break;
+    for (int i = 0; i < kBatch && place.left > 0; ++i, place = strip.next(place)) {
       io.enter(fetched[0], place);
       if constexpr (kPass == Pass::kForward) {
         pipeline.forward(io);
@@ -154,16 +163,16 @@ __global__ void __launch_bounds__(kThreads)
   strip.channels(channels);
   double center[kPack], sums[kPack] = {}, squares[kPack] = {};
   load_table<T>(center, launch.tables[kCenter], channels);
-  for (int first = 0; first < strip.steps(); first += kBatch) {
+  for (Place place = strip.first(); place.left > 0;) {
     Packed<T> packs[kBatch];
+    Place ahead = place;
     FA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const Place place = strip.place(first + i);
-      if (place.live) strip.load(packs[i], launch.operands[kInput], place);
+    for (int i = 0; i < kBatch; ++i, ahead = strip.next(ahead)) {
+      if (ahead.left > 0) strip.load(packs[i], launch.operands[kInput], ahead);
     }
     FA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const uint32_t live = strip.place(first + i).live;
+    for (int i = 0; i < kBatch; ++i, place = strip.next(place)) {
+      const uint32_t live = place.left > 0 ? strip.live(place) : 0;
       FA_UNROLL
       for (int lane = 0; lane < kPack; ++lane) {
         if (!(live >> lane & 1)) continue;
@@ -177,19 +186,15 @@ __global__ void __launch_bounds__(kThreads)
   strip.write_sums(squares, launch.partials, 1);
 }
 
-// A kernel's registers are those of its costliest feature, so each kind of call has its own. fp64
-// is limited by arithmetic, and makes do with one.
-template <class Act, class T, Pass kPass>
+template <class Act, class T>
 auto choose_kernel(const Launch& launch) {
-  if constexpr (sizeof(T) == 8) {
-    return pipeline_kernel<Act, T, kPass, ~0u>;
-  } else {
-    if (launch.features & kWithNorm) return pipeline_kernel<Act, T, kPass, kNormFeatures>;
-    if (launch.features & ~kLoneFeatures || !is_dense(launch)) {
-      return pipeline_kernel<Act, T, kPass, kChainFeatures>;
-    }
-    return pipeline_kernel<Act, T, kPass, kLoneFeatures>;
-  }
+  // The lone kernels address dense operands only, so ask for a feature that they lack.
+  const Features features = launch.features | (is_dense(launch) ? 0 : kWithResidual);
+  return visit_feature_set<T>(features, [&](auto possible) {
+    constexpr Features kPossible = decltype(possible)::value;
+    return launch.pass == Pass::kForward ? pipeline_kernel<Act, T, Pass::kForward, kPossible>
+                                         : pipeline_kernel<Act, T, Pass::kBackward, kPossible>;
+  });
 }
 
 template <class T>
@@ -199,10 +204,7 @@ void run_elementwise(const Launch& launch, Queue queue) {
     return start(moments_kernel<T>, planned.blocks, kThreads, queue, launch, planned);
   }
   Activations::visit(launch.activation, [&](auto activation) {
-    using Act = decltype(activation);
-    const auto kernel = launch.pass == Pass::kForward
-                            ? choose_kernel<Act, T, Pass::kForward>(launch)
-                            : choose_kernel<Act, T, Pass::kBackward>(launch);
+    const auto kernel = choose_kernel<decltype(activation), T>(launch);
     start(kernel, planned.blocks, kThreads, queue, launch, planned, launch.scalars.as<Wide<T>>());
   });
 }

@@ -65,7 +65,13 @@ class Packed {
     }
   }
 
-  FA_DEVICE Wide<T> operator[](int lane) const { return Wide<T>(bits_as<T>(element(lane))); }
+  FA_DEVICE Wide<T> operator[](int lane) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return bits_as<float>(lane % 2 ? words_[lane / 2] & 0xFFFF0000 : words_[lane / 2] << 16);
+    } else {
+      return Wide<T>(bits_as<T>(element(lane)));
+    }
+  }
 
   FA_DEVICE void assign(const Wide<T> (&values)[kPack]) {
     FA_UNROLL

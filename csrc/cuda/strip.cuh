@@ -7,11 +7,11 @@
 
 namespace fused_act::cuda {
 
-// A pack's place: its first element, the gaps before that, and its lanes inside the tensor.
+// A pack's place: its first element, the gaps before that, and the packs left, counting this one.
 struct Place {
   int64_t index;
   int64_t gaps;
-  uint32_t live;
+  int left;
 };
 
 // kFlat promises dense operands and no channels, which leaves no division to do.
@@ -26,13 +26,20 @@ class Strip {
     column_tile_ = kFlat ? 0 : tile - row_tile_ * uint32_t(tiling_.column_tiles);
     const int turn = shared ? warp : 0, turns = shared ? kWarps : 1;
     const int64_t row = row_tile_ * tiling_.tile_rows + turn;
-    lanes_ = first_lanes(tiling_.width - column());
-    steps_ = lanes_ ? ceil_div(int(tiling_.tile_rows) - turn, turns) : 0;
-    index_ = row * tiling_.width + column();
+    const int64_t rows_below = tiling_.rows - row;
+    const int rows = rows_below < tiling_.tile_rows - turn ? rows_below : tiling_.tile_rows - turn;
+    const int steps = shared ? ceil_div(rows, kWarps) : rows;
+    first_ = {row * tiling_.width + column(), 0, steps};
     index_step_ = turns * tiling_.width;
+    lanes_ = first_lanes(tiling_.width - column());
+    last_lanes_ = lanes_ & first_lanes(box.size - first_.index - (steps - 1) * index_step_);
+    if (!last_lanes_) {
+      first_.left = lanes_ ? steps - 1 : 0;
+      last_lanes_ = lanes_;
+    }
     if (!kFlat && box.row) {
       const int64_t gaps_per_row = tiling_.width / box.row, gaps_in_row = column() / box.row;
-      gaps_ = row * gaps_per_row + gaps_in_row;
+      first_.gaps = row * gaps_per_row + gaps_in_row;
       gaps_step_ = turns * gaps_per_row;
       const int64_t before_gap = (gaps_in_row + 1) * box.row - column();
       before_gap_ = before_gap < kPack ? int(before_gap) : kPack;
@@ -41,21 +48,23 @@ class Strip {
 
   // Only whole warps fall outside the matrix.
   FA_DEVICE bool outside() const { return row_tile_ >= tiling_.row_tiles; }
-  FA_DEVICE int steps() const { return steps_; }
 
-  FA_DEVICE Place place(int step) const {
-    const int64_t index = index_ + step * index_step_;
-    return {index, gaps_ + step * gaps_step_,
-            step < steps_ ? lanes_ & first_lanes(box_.size - index) : 0};
+  FA_DEVICE Place first() const { return first_; }
+  FA_DEVICE Place next(const Place& place) const {
+    return {place.index + index_step_, place.gaps + gaps_step_, place.left - 1};
+  }
+  // The pack's lanes that are inside the tensor.
+  FA_DEVICE uint32_t live(const Place& place) const {
+    return place.left == 1 ? last_lanes_ : lanes_;
   }
 
   template <class T>
   FA_DEVICE void load(Packed<T>& packed, const Operand& operand, const Place& place) const {
-    packed.load(address<T>(operand, place), place.live, gap(operand));
+    packed.load(address<T>(operand, place), live(place), gap(operand));
   }
   template <class T>
   FA_DEVICE void store(const Packed<T>& packed, const Operand& operand, const Place& place) const {
-    packed.store(address<T>(operand, place), place.live, gap(operand));
+    packed.store(address<T>(operand, place), live(place), gap(operand));
   }
 
   // Each lane's channel. Lanes outside the matrix get a valid one too.
@@ -121,9 +130,10 @@ class Strip {
   const Box& box_;
   const Plan& plan_;
   const Tiling& tiling_;
-  uint32_t row_tile_, column_tile_, lanes_;
-  int steps_, before_gap_ = kPack;
-  int64_t index_, index_step_, gaps_ = 0, gaps_step_ = 0;
+  Place first_;
+  uint32_t row_tile_, column_tile_, lanes_, last_lanes_;
+  int before_gap_ = kPack;
+  int64_t index_step_, gaps_step_ = 0;
 };
 
 // A table's entries for the lanes' channels. It holds T or the type that T is computed in.

@@ -14,8 +14,8 @@ enum class Backend { kAuto, kCpp, kTriton, kTorch };
 const Kernels* find_kernels(Backend backend, c10::Device device);
 const Kernels* triton_kernels(c10::Device device);
 
-// Has other kernels serve CPU tensors, or with null the usual ones again. The tests run the CUDA
-// sources this way, compiled for the host.
+// Has other kernels serve CPU tensors, or with null the usual ones again. The tests run each
+// instruction set this way, and the CUDA sources compiled for the host.
 void substitute_cpu_kernels(const Kernels* kernels);
 
 }  // namespace fused_act

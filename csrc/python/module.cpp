@@ -188,6 +188,14 @@ PYBIND11_MODULE(_C, m) {
     return find_kernels(Backend(backend), device) != nullptr;
   });
   m.def("instruction_set", [] { return cpu::kernels().instruction_set(); });
+  m.def("cpu_kernels", [] {
+    py::dict addresses;
+    for (const cpu::CpuKernels& kernels : cpu::usable_kernels()) {
+      addresses[kernels.instruction_set()] =
+          reinterpret_cast<uintptr_t>(static_cast<const Kernels*>(&kernels));
+    }
+    return addresses;
+  });
   m.def("substitute_cpu_kernels", [](uintptr_t address) {
     substitute_cpu_kernels(reinterpret_cast<const Kernels*>(address));
   });

@@ -103,7 +103,5 @@ def silu(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.t
 @triton.jit
 def softplus(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     t = x * a
-    curve = tl.where(t > 0, x, 0.0) + m.divide(
-        m.log1p(m.exp(-tl.abs(t), NARROW), NARROW), a, NARROW
-    )
+    curve = tl.where(t > 0, x, 0.0) + m.divide(m.log1p_exp(-tl.abs(t), NARROW), a, NARROW)
     return tl.where(t > b, x, curve), tl.where(t > b, 1.0, m.sigmoid(t, NARROW)), True

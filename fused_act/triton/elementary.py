@@ -90,15 +90,21 @@ def _reduce(x: tl.tensor, HEADROOM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _exp_and_its_error(nonpositive: tl.tensor) -> tl.tuple:
+    headroom: tl.constexpr = nonpositive.dtype.fp_mantissa_width + 3
+    floor = constant(nonpositive, -(nonpositive.dtype.exponent_bias + headroom) / LOG2_E)
+    scale, fraction = _reduce(at_least(nonpositive, floor), headroom)
+    rounded, descale = tl.fma(fraction, scale, scale), constant(scale, 0.5**headroom)
+    return rounded * descale, tl.fma(fraction, scale, scale - rounded) * descale
+
+
+@triton.jit
 def exp(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
     if NARROW:
         root = tl.exp2(nonpositive * (LOG2_E / 2))
         return root * root  # The product reaches the subnormals.
     else:
-        headroom: tl.constexpr = nonpositive.dtype.fp_mantissa_width + 3
-        floor = constant(nonpositive, -(nonpositive.dtype.exponent_bias + headroom) / LOG2_E)
-        scale, fraction = _reduce(at_least(nonpositive, floor), headroom)
-        return tl.fma(fraction, scale, scale) * constant(scale, 0.5**headroom)
+        return _exp_and_its_error(nonpositive)[0]
 
 
 @triton.jit
@@ -108,9 +114,15 @@ def expm1(nonpositive: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def log1p(x: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
-    s = divide(x, x + 2, NARROW)
-    return tl.fma(s, tl.fma(s * s, _horner(s * s, ATANH), -x), x)
+def log1p_exp(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    e = exp(nonpositive, NARROW)
+    s = divide(e, e + 2, NARROW)
+    rest = tl.fma(s * s, _horner(s * s, ATANH), -e)
+    if NARROW:
+        return tl.fma(s, rest, e)
+    else:
+        lost = _exp_and_its_error(nonpositive)[1]
+        return e + tl.fma(s, rest - (lost + lost), lost)
 
 
 @triton.jit

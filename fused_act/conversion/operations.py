@@ -1,0 +1,158 @@
+"""The modules and functions that can be part of a chain, and the role that each one plays."""
+
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import functional
+from ..activations import NAMED, Activation, gelu_form, of_module
+
+
+class Role(enum.Enum):
+    LAYER = "layer"
+    NORM = "batch norm"
+    ADD = "residual"
+    ACTIVATION = "activation"
+    MULTIPLY = "gate or gain"
+    CLAMP = "clamp"
+    DROPOUT = "dropout"
+
+
+class Method(NamedTuple):
+    """`value.name(...)`, for a value that may turn out not to be a tensor."""
+
+    name: str
+
+    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(value, self.name)(*args, **kwargs)
+
+
+class Spelling(NamedTuple):
+    role: Role
+    read: Callable[..., Any]
+    """Takes the arguments after the chain's value, and returns the step's setting and whether it
+    is in place. It raises TypeError for a form that cannot be fused."""
+
+
+def _spellings() -> dict[Any, Spelling]:
+    table: dict[Any, Spelling] = {}
+
+    def add(role: Role, name: str, read: Callable[..., Any], *more: Any) -> None:
+        """Every namespace's `name` and `name_`."""
+
+        def in_place(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
+            return read(*args, **kwargs)[0], True
+
+        for spelled, reader in ((name, read), (f"{name}_", in_place)):
+            callees = [getattr(space, spelled, None) for space in (torch, F, Tensor, *more)]
+            callees.append(Method(spelled) if hasattr(Tensor, spelled) else None)
+            table.update({callee: Spelling(role, reader) for callee in callees if callee})
+
+    def activation(name: str, read: Callable[..., Any]) -> None:
+        add(Role.ACTIVATION, name, read, functional)
+
+    for name in ("relu", "relu6", "selu", "silu", "sigmoid", "tanh"):
+        activation(name, _without_parameters(NAMED[name]))
+    activation(
+        "leaky_relu",
+        lambda negative_slope=0.01, inplace=False: (
+            Activation("leaky_relu", negative_slope),
+            inplace,
+        ),
+    )
+    activation("elu", lambda alpha=1.0, inplace=False: (Activation("elu", alpha, 1.0), inplace))
+    activation(
+        "threshold",
+        lambda threshold, value, inplace=False: (
+            Activation("threshold", threshold, value),
+            inplace,
+        ),
+    )
+    activation("gelu", lambda approximate="none": (gelu_form(approximate), False))
+    activation(
+        "softplus",
+        lambda beta=1.0, threshold=20.0: (Activation("softplus", beta, threshold), False),
+    )
+
+    for role, name, plain, augmented in (
+        (Role.ADD, "add", operator.add, operator.iadd),
+        (Role.MULTIPLY, "mul", operator.mul, operator.imul),
+    ):
+        add(role, name, lambda other, /: (other, False))
+        table[plain] = Spelling(role, lambda other, /: (other, False))
+        table[augmented] = Spelling(role, lambda other, /: (other, True))
+    for name in ("clamp", "clip"):
+        add(Role.CLAMP, name, lambda min, max: ((min, max), False))
+    table[F.dropout] = Spelling(
+        Role.DROPOUT, lambda p=0.5, training=True, inplace=False: (p if training else 0.0, inplace)
+    )
+    return table
+
+
+def _without_parameters(activation: Activation) -> Callable[..., Any]:
+    return lambda inplace=False: (activation, inplace)
+
+
+SPELLINGS = _spellings()
+
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def _convolve(layer: Any, x: Tensor) -> Tensor:
+    return layer._conv_forward(x, layer.weight, None)
+
+
+def _transposed(function: Callable[..., Tensor]) -> Callable[[Any, Tensor], Tensor]:
+    return lambda m, x: function(
+        x, m.weight, None, m.stride, m.padding, m.output_padding, m.groups, m.dilation
+    )
+
+
+# How to run each layer without its bias, and the dimension that the bias lies along.
+LAYERS: dict[type, tuple[Callable[[Any, Tensor], Tensor], int]] = {
+    nn.Linear: (lambda layer, x: F.linear(x, layer.weight), -1),
+    nn.Conv1d: (_convolve, -2),
+    nn.Conv2d: (_convolve, -3),
+    nn.Conv3d: (_convolve, -4),
+    nn.ConvTranspose1d: (_transposed(F.conv_transpose1d), -2),
+    nn.ConvTranspose2d: (_transposed(F.conv_transpose2d), -3),
+    nn.ConvTranspose3d: (_transposed(F.conv_transpose3d), -4),
+}
+
+
+def role_of(callee: Any) -> Role | None:
+    """Modules count by their exact type, as a subclass may compute anything."""
+    if not isinstance(callee, nn.Module):
+        spelling = spelling_of(callee)
+        return spelling.role if spelling else None
+    kind = type(callee)
+    if kind in LAYERS:
+        return Role.LAYER
+    if kind in NORMS:
+        return Role.NORM
+    if kind is nn.Dropout:
+        return Role.DROPOUT
+    return Role.ACTIVATION if of_module(callee) is not None else None
+
+
+def spelling_of(callee: Any) -> Spelling | None:
+    return SPELLINGS.get(callee) if type(callee).__hash__ else None
+
+
+def read_step(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool] | None:
+    """The setting of an activation, operand, clamp or dropout step, and whether it is in place."""
+    if not isinstance(callee, nn.Module):
+        try:
+            return SPELLINGS[callee].read(*args, **kwargs)
+        except TypeError:
+            return None
+    if args or kwargs:
+        return None
+    if type(callee) is nn.Dropout:
+        return callee.p if callee.training else 0.0, callee.inplace
+    return of_module(callee), callee.__dict__.get("inplace", False)

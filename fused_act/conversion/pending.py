@@ -1,0 +1,121 @@
+"""A tensor with steps still to be applied to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..activations import NAMED, ROWS, Activation
+from ..chain import Chain
+from ..nn import run_batch_norm
+from ..routing import activate, widened_by_autocast
+from .watchers import observers
+
+
+class Pending:
+    """Steps are absorbed in the order of the formula, and `force` computes those absorbed so far."""
+
+    bias: Tensor | None = None
+    bias_dim = -1
+    norm: Any = None
+    residual: Tensor | None = None
+    add: Callable[[Tensor, Tensor], Tensor]
+    """The addition as it was written, for when no activation follows after all."""
+    activation: Activation | None = None
+    module: nn.Module | None = None
+    gate: Tensor | None = None
+    sigmoid_gate = False
+    gate_module: nn.Module | None = None
+    gain = 1.0
+    clamp: float | None = None
+    dropout = 0.0
+    overwrites = False
+    """The activation was written in place, on a tensor that others may see."""
+
+    def __init__(self, input: Tensor, owned: bool) -> None:
+        self.input = input
+        self.owned = owned
+        """Nothing else refers to `input`'s memory."""
+
+    @property
+    def is_untouched(self) -> bool:
+        """The chain's value is still `input` itself."""
+        return (
+            self.activation is None
+            and self.norm is None
+            and self.residual is None
+            and self.bias is None
+        )
+
+    @property
+    def borrows(self) -> bool:
+        """Other code could change a tensor that the steps have yet to read."""
+        return not self.owned or self.residual is not None or self.gate is not None
+
+    @property
+    def has_tail(self) -> bool:
+        return self.gate is not None or self.gain != 1 or self.clamp is not None or self.dropout > 0
+
+    def chain(self) -> Chain:
+        scalars = (self.gain, self.clamp, self.dropout, True, self.sigmoid_gate)
+        return Chain(self.bias, self.bias_dim, self.residual, self.gate, *scalars)
+
+    def force(self) -> Tensor:
+        if self.activation is None:
+            return self._without_activation()
+        tokens = [
+            (observer, token) for observer in observers() for token in self._announce(observer)
+        ]
+        if self.norm is not None:
+            output = run_batch_norm(self.norm, self.input, self.activation, self.residual)
+        else:
+            x = (
+                widened_by_autocast(self.input)
+                if self.activation.name == "softplus"
+                else self.input
+            )
+            output = activate(
+                self.activation, x, self.overwrites or self._can_reuse_input(), self.chain()
+            )
+        for observer, token in tokens:
+            observer.after_fused(token, output)
+        return output
+
+    def _can_reuse_input(self) -> bool:
+        """Writing over it spares an allocation, unless backward would need a copy."""
+        if not self.owned or self.input._is_view():
+            return False
+        assert self.activation is not None
+        saves_masks = ROWS[self.activation.name].active is not None and self.gate is None
+        return saves_masks or not torch.is_grad_enabled()
+
+    def _without_activation(self) -> Tensor:
+        x = self.input
+        if self.bias is not None:
+            x = activate(NAMED["identity"], x, False, Chain(self.bias, self.bias_dim))
+        if self.norm is not None:
+            x = self.norm.forward(x)
+        return x if self.residual is None else self.add(x, self.residual)
+
+    def _announce(self, observer: Any) -> list[Any]:
+        tokens = []
+        if self.module is not None:
+            tokens.append(
+                observer.before_fused(self.module, self.activation, self.input, self.chain())
+            )
+        if self.gate_module is not None:
+            # To the sigmoid, the rest of the chain is the gate.
+            ungated = self.chain()._replace(gate=None, sigmoid_gate=False, clamp=None, dropout=0.0)
+            assert self.activation is not None
+            with torch.no_grad():
+                rest = activate(self.activation, self.input, False, ungated)
+            chain = Chain(gate=rest, dropout=self.dropout)
+            tokens.append(
+                observer.before_fused(self.gate_module, NAMED["sigmoid"], self.gate, chain)
+            )
+        return tokens
+
+
+def force(value: Any) -> Any:
+    return value.force() if isinstance(value, Pending) else value

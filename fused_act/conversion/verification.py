@@ -1,0 +1,162 @@
+"""Runs a model on its example inputs with and without the conversion, and leaves no trace."""
+
+import contextlib
+import copy
+import dataclasses
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..activations import ROWS
+from .links import Link
+from .operations import Role
+from .pending import Pending, force
+
+
+@contextlib.contextmanager
+def _state_restored(model: nn.Module) -> Iterator[None]:
+    """Buffers, attributes and the random generators."""
+    attributes = [(m, dict(m.__dict__), dict(m._buffers)) for m in model.modules()]
+    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
+    numpy = sys.modules.get("numpy")
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+        for buffer, value in values:
+            buffer.data.copy_(value)  # Through `data`, so that a pending backward stays valid.
+        for module, own, buffers in attributes:
+            for current, saved in ((module.__dict__, own), (module._buffers, buffers)):
+                current.clear()
+                current.update(saved)  # type: ignore[arg-type]
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
+
+
+def results(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Every tensor that one call returns or leaves in a buffer or an argument."""
+    with torch.inference_mode(False), torch.enable_grad(), _state_restored(model):
+        args, kwargs = tree_map_only(Tensor, _own_copy, (args, kwargs))
+        found = tree_leaves((model(*args, **kwargs), args, kwargs, list(model.buffers())))
+        return [leaf.detach().clone() for leaf in found if isinstance(leaf, Tensor)]
+
+
+def disagreement(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], expected: list[Tensor]
+) -> str | None:
+    try:
+        actual = results(model, args, kwargs)
+    except Exception as error:  # The model's own code may raise anything.
+        return f"the converted model raised {error!r} on the example inputs"
+    if len(actual) == len(expected) and all(map(agree, actual, expected)):
+        return None
+    return "the model did not give the same results twice on the example inputs"
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """To the rounding of a few steps, at the scale of the largest value."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if actual.is_meta or actual.layout != torch.strided or actual.numel() == 0:
+        return True
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    tolerance = max(1e-4, 8 * torch.finfo(actual.dtype).eps)
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
+
+
+class Trial:
+    """What the example inputs showed of one site.
+
+    Rounding differences grow through a deep model. So each site is compared on its own, and hands
+    on the result of its original steps, run as late as the fused call would be.
+    """
+
+    def __init__(self) -> None:
+        self.reached = False
+        self.differs = False
+        self.saved: list[tuple[Tensor, int]] = []
+
+    @property
+    def objection(self) -> str | None:
+        if self.differs:
+            return "its fused result differs on the example inputs"
+        if any(tensor._version != version for tensor, version in self.saved):
+            return "an operand that backward would need is changed in place later"
+        return None
+
+    def watch(self, link: Link) -> Link:
+        return _TrialLink(**vars(link), trial=self)
+
+
+class _TrialPending(Pending):
+    def __init__(self, input: Tensor, owned: bool, trial: Trial) -> None:
+        super().__init__(input, owned)
+        self.trial = trial
+        self.original_input = input
+        self.steps: list[tuple[Role, Callable[[Tensor], Tensor]]] = []
+
+    def force(self) -> Tensor:
+        twin = copy.copy(self)
+        twin.input, twin.norm, twin.dropout = self.input.clone(), copy.deepcopy(self.norm), 0.0
+        with torch.no_grad():
+            fused = Pending.force(twin)
+        value = self.original_input
+        for role, step in self.steps:
+            if role is not Role.DROPOUT:
+                value = step(value)
+        self.trial.differs |= not agree(fused, value.detach())
+        if self._saves_operands():
+            borrowed = None if self.owned or self.overwrites else self.input
+            operands = (borrowed, self.residual, self.gate)
+            self.trial.saved += [(t, t._version) for t in operands if t is not None]
+        for role, step in self.steps:
+            if role is Role.DROPOUT:
+                value = step(value)
+        return value
+
+    def _saves_operands(self) -> bool:
+        if self.activation is None:
+            return False
+        if ROWS[self.activation.name].active is not None:
+            return self.gate is not None
+        saves_output = self.activation.name in ("sigmoid", "tanh") and not self.has_tail
+        return self.norm is not None or not saves_output
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TrialLink(Link):
+    trial: Trial
+
+    def __call__(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.trial.reached = True
+        return super().__call__(callee, *args, **kwargs)
+
+    def start(self, tensor: Tensor, owned: bool) -> Pending:
+        return _TrialPending(tensor, owned, self.trial)
+
+    def _absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
+        def original_step(value: Tensor) -> Tensor:
+            filled = (value if i == self.position else force(arg) for i, arg in enumerate(args))
+            return callee(*filled, **kwargs)
+
+        pending = super()._absorb(callee, args, kwargs)
+        if isinstance(pending, _TrialPending):
+            if self.role is not Role.LAYER:
+                pending.steps.append((self.role, original_step))
+            elif pending.bias is not None:
+                pending.original_input = callee.forward(*args)
+        return pending

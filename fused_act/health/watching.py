@@ -1,0 +1,220 @@
+"""Watches a model's activations through global hooks, so that the model itself is not changed."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from .. import nn as fused_nn
+from .. import stylegan
+from ..activations import Activation, of_module, resolve
+from ..backends import backend
+from ..chain import Chain
+from ..conversion.watchers import Observer
+from ..routing import activate
+from .plot import plot
+from .report import Report, diagnose
+from .statistics import Statistics
+
+_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
+
+
+class _Call(NamedTuple):
+    """An activation that has been announced, and whose output is still to come."""
+
+    row: Statistics
+    chain: Chain
+    unit_dim: int
+    is_sampled: bool
+    is_measured: bool
+
+
+class _Progress(threading.local):
+    """Where a thread is in the model."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.calls: Counter[str] = Counter()
+        self.last_layer: nn.Module | None = None
+
+
+class Monitor(Observer):
+    def __init__(
+        self, model: nn.Module, every: int, unit_dim: int | Mapping[str, int] | None
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        if not isinstance(every, int) or every < 1:
+            raise ValueError(f"every must be a positive integer, got {every!r}")
+        # By attribute dictionary, which a module shares with the twin that `convert` gives it.
+        self._paths = {id(module.__dict__): path for path, module in model.named_modules()}
+        self._modules = list(model.modules())
+        if isinstance(unit_dim, Mapping) and (unknown := set(unit_dim) - set(self._paths.values())):
+            raise ValueError(f"unit_dim names modules that the model lacks: {sorted(unknown)}")
+        self._every = every
+        self._unit_dim = unit_dim
+        self._rows: dict[str, Statistics] = {}
+        self._progress = _Progress()
+        self._handles: list[Any] = []
+
+    def __enter__(self) -> "Monitor":
+        if self._handles:
+            raise RuntimeError("this monitor is already on")
+        self._progress = _Progress()
+        self._handles = [
+            modules.register_module_forward_pre_hook(self._enter_module),
+            modules.register_module_forward_hook(self, with_kwargs=True, always_call=True),
+        ]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for handle in self._handles:
+            handle.remove()
+            modules._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch leaves it.
+        self._handles = []
+
+    def report(self) -> Report:
+        """Covers every call since the monitor was made or reset. It waits for the device."""
+        return diagnose(self._rows)
+
+    def reset(self) -> None:
+        """Starts a new window."""
+        self._rows = {}
+
+    def plot(self, path: str | PathLike[str] | None = None) -> Any:
+        """Draws gradient size and dead and saturated shares by depth; returns the figure."""
+        return plot(self.report(), path)
+
+    def _watches(self, module: nn.Module) -> bool:
+        """Not under a compiler, and not while a checkpoint is recomputed."""
+        if torch.compiler.is_compiling() or id(module.__dict__) not in self._paths:
+            return False
+        return torch._C._current_graph_task_id() == -1
+
+    def _enter_module(self, module: nn.Module, args: Any) -> None:
+        if self._watches(module):
+            if self._progress.depth == 0:
+                self._progress.calls.clear()
+            self._progress.depth += 1
+
+    def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        """The forward hook. After an exception, torch leaves out the keywords."""
+        if not self._watches(module):
+            return
+        self._progress.depth = max(self._progress.depth - 1, 0)
+        self.passed_over(module)
+        if len(rest) == 2 and type(rest[1]) is Tensor:
+            kwargs, output = rest
+            if found := _activation_in(module, args, kwargs, output):
+                self.after_fused(self.before_fused(module, *found), output)
+
+    def passed_over(self, layer: nn.Module) -> None:
+        if isinstance(layer, _CHANNELS_FIRST + _FEATURES_LAST):
+            self._progress.last_layer = layer
+
+    def before_fused(
+        self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
+    ) -> _Call | None:
+        if not self._watches(module) or input.numel() == 0 or not _is_plain(input):
+            return None
+        path = self._paths[id(module.__dict__)]
+        self._progress.calls[path] += 1
+        site = self._progress.calls[path]
+        name = (path or type(module).__name__) + (f"#{site}" if site > 1 else "")
+        if name not in self._rows:
+            self._rows[name] = Statistics(activation)
+        row = self._rows[name]
+        tail = chain._replace(bias=None, residual=None)
+        unit_dim = self._choose_unit_dim(path, input, chain)
+        call = _Call(row, tail, unit_dim, row.calls % self._every == 0, not tail.is_empty)
+        row.calls += 1
+        if call.is_measured and (call.is_sampled or row.curve.fires_above is not None):
+            # The chain's output is not the activation's, so that is computed apart.
+            with torch.no_grad(), backend("auto"):
+                head = Chain(chain.bias, chain.bias_dim, chain.residual)
+                _measure(call, activate(activation, input, False, head))
+        return call
+
+    def after_fused(self, token: _Call | None, output: Tensor) -> None:
+        if token is None:
+            return
+        row, tail = token.row, token.chain
+        if not token.is_measured:
+            _measure(token, output.detach())
+        if not (output.requires_grad and torch.is_grad_enabled()):
+            return
+        row.calls_with_grad += 1
+        if (row.calls_with_grad - 1) % self._every:
+            return
+        gate = None if tail.gate is None else tail.gate.detach()
+        p = tail.drop_probability
+        # The mask is not at hand, so dropout counts by its expected effect.
+        scale = abs(tail.gain) * (1 / (1 - p) if p < 1 else 0) ** 0.5
+        sigmoid_gate = tail.sigmoid_gate
+
+        def note_gradient(grad: Tensor | None) -> None:
+            if self._handles and grad is not None and _is_plain(grad):
+                grad = grad.detach()
+                if gate is not None:
+                    grad = grad * (gate.sigmoid() if sigmoid_gate else gate)
+                row.add_gradient(grad, scale)
+
+        output.register_hook(note_gradient)
+
+    def _choose_unit_dim(self, path: str, input: Tensor, chain: Chain) -> int:
+        chosen = self._unit_dim.get(path) if isinstance(self._unit_dim, Mapping) else self._unit_dim
+        dims, layer = max(input.dim(), 1), self._progress.last_layer
+        if chosen is not None:
+            if not -dims <= chosen < dims:
+                raise IndexError(
+                    f"unit_dim {chosen} is out of range for {path}, of {dims} dimensions"
+                )
+            return chosen
+        if chain.bias is not None:
+            return chain.bias_dim
+        if dims <= 2 or isinstance(layer, _FEATURES_LAST):
+            return -1
+        return 1 if dims > 3 or layer is not None else -1
+
+
+def _measure(call: _Call, output: Tensor) -> None:
+    with torch.autocast(output.device.type, enabled=False):
+        call.row.add_firing(output, call.unit_dim)
+        if call.is_sampled:
+            call.row.add_saturation(output)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Statistics of a tensor from inside a function transform could not outlive it."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return is_strided and tensor.is_floating_point() and not is_wrapped
+
+
+def _activation_in(
+    module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor
+) -> tuple[Activation, Tensor, Chain] | None:
+    """With its input and chain. Where the chain ends at the activation, only the output is read."""
+    if isinstance(module, (fused_nn.BiasAct, stylegan.FusedLeakyReLU)):
+        return module.formula(*args, **kwargs)
+    if isinstance(module, fused_nn.BatchNormAct):
+        return resolve(module.activation), output, Chain()
+    activation = of_module(module)
+    return (activation, output, Chain()) if activation and activation.name != "identity" else None
+
+
+def monitor(
+    model: nn.Module, *, every: int = 10, unit_dim: int | Mapping[str, int] | None = None
+) -> Monitor:
+    """A context manager that watches the model's activation modules, and changes no result.
+
+    Firing is tracked on every call; saturation and gradients on the first and then one in `every`.
+    `unit_dim` is the dimension of the features or channels, for all modules or by path.
+    """
+    return Monitor(model, every, unit_dim)

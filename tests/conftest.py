@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from support import targets
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--targets",
+        help=f"run only the case table, on these of {', '.join(targets.ALL)} (comma-separated)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("targets")
+        names = chosen.split(",") if chosen else targets.DEFAULT
+        if metafunc.definition.get_closest_marker("kernels"):
+            names = [name for name in names if name != "torch"]
+        if only := metafunc.definition.get_closest_marker("only_on"):
+            names = [name for name in names if name in only.args]
+        metafunc.parametrize("target", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("targets"):
+        items[:] = [item for item in items if "target" in item.fixturenames]
+
+
+@pytest.fixture
+def target(request):
+    """Runs the test on one named back end, with its device as the default."""
+    if reason := targets.why_unusable(request.param):
+        (pytest.fail if request.config.getoption("targets") else pytest.skip)(reason)
+    with targets.use(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

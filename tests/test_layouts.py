@@ -1,0 +1,128 @@
+"""Shapes and strides, of every operand and of the upstream gradient."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.table import CASES, assert_identical, assert_matches, each, each_kind, formula, grid
+
+from fused_act import functional as ours
+
+LAYOUTS = {
+    "empty": lambda: grid(3, 0, 2),
+    "0-d": grid,
+    "odd": lambda: grid(2051),
+    "offset": lambda: grid(103)[3:],
+    "transposed": lambda: grid(9, 20).T,
+    "channels_last": lambda: grid(2, 7, 7, 3).permute(0, 3, 1, 2),
+    "sliced": lambda: grid(6, 40)[:, ::2],
+    "chunked": lambda: grid(9, 128).chunk(2, 1)[1],
+    "chunked_odd": lambda: grid(50, 3 * 19).chunk(3, 1)[1],
+    "chunked_wide": lambda: grid(3, 2 * 2100).chunk(2, 1)[0],
+    "cropped": lambda: grid(3, 20, 24)[:, 2:, 4:],
+    "expanded_rows": lambda: grid(24).expand(5, 24),
+    "expanded_scalar": lambda: grid().expand(7, 301),
+    "overlapping": lambda: grid(60).unfold(0, 20, 3),
+}
+
+
+@each_kind
+@each("layout", list(LAYOUTS))
+def test_input_layouts(target, name, layout):
+    x = LAYOUTS[layout]()
+    y, _ = assert_matches(CASES[name].ours, CASES[name].theirs, [x], rounded_slope=name == "tanh")
+    assert y.stride() == torch.empty_like(x).stride()
+
+
+@each("layout", list(LAYOUTS))
+def test_gradient_and_operand_layouts(target, layout):
+    other = LAYOUTS[layout]()
+    x = grid(*other.shape)
+    assert_matches(ours.relu, torch.relu, [x], other)
+    y, *_ = assert_matches(
+        lambda x, other: ours.silu(x, residual=other, gate=other),
+        lambda x, other: formula("silu", x, residual=other, gate=other),
+        [x, other],
+        other,
+    )
+    assert y.stride() == x.stride()
+
+
+@each("layout", [name for name in LAYOUTS if not name.startswith(("expanded", "overlapping"))])
+def test_in_place_writes_the_view_and_nothing_else(target, layout):
+    x = LAYOUTS[layout]()
+    storage = x.as_strided((x.untyped_storage().nbytes() // 4,), (1,), 0)
+    expected = storage.clone()
+    expected.as_strided(x.shape, x.stride(), x.storage_offset()).relu_().mul_(2)
+    assert ours.relu(x, inplace=True, gain=2) is x
+    assert_identical(storage, expected)
+
+
+def test_an_empty_input_gives_a_zero_bias_gradient(target):
+    function = partial(ours.gelu, dropout=0.5)
+    assert_matches(
+        lambda x, b: function(x, bias=b), partial(formula, "gelu"), [grid(0, 4), grid(4)]
+    )
+
+
+@each_kind
+def test_lazy_tensors(target, name):
+    case, x = CASES[name], grid(40)
+    negated, zeros = torch._neg_view(x), torch._efficientzerotensor(40, device=x.device)
+    assert_matches(case.ours, case.theirs, [negated])
+    assert_matches(case.ours, case.theirs, [x], negated)
+    assert_matches(case.ours, case.theirs, [x], zeros)
+    torch.testing.assert_close(case.ours(zeros, bias=negated), case.theirs(-x))
+    torch.testing.assert_close(case.ours(x, gate=negated, residual=zeros), case.theirs(x) * -x)
+    expected = case.theirs(-x)
+    torch.testing.assert_close(case.ours(negated, inplace=True), expected)
+
+
+@st.composite
+def strided(draw, shape):
+    """Any dimension order, with padding, steps and an offset."""
+    order = draw(st.permutations(range(len(shape))))
+    strides, extent = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = extent * draw(st.sampled_from([1, 1, 1, 1, 2]))
+        extent = strides[dim] * shape[dim] + draw(st.sampled_from([0, 0, 0, 0, 3, 8]))
+    return strides, draw(st.sampled_from([0, 0, 1, 8])), extent
+
+
+@pytest.mark.kernels
+def test_random_shapes_and_strides(target):
+    sizes = st.sampled_from([1, 2, 3, 5, 8, 16, 17, 33, 49, 64, 260])
+    limit, examples = (
+        (4000, 15) if target.is_emulated else (200_000, 30 if target.name == "triton" else 150)
+    )
+    shapes = st.lists(sizes, min_size=1, max_size=4).filter(lambda s: torch.Size(s).numel() < limit)
+
+    @settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.data(), shapes, st.sampled_from(["leaky_relu", "silu"]))
+    def check(data, shape, name):
+        dtype = data.draw(st.sampled_from([torch.float32, torch.bfloat16, torch.float64]))
+        bias_dim = data.draw(st.integers(0, len(shape) - 1))
+        shared = data.draw(strided(shape))
+
+        def tensor():
+            strides, offset, extent = data.draw(st.one_of(st.just(shared), strided(shape)))
+            return grid(offset + extent, dtype=dtype).as_strided(shape, strides, offset)
+
+        x = tensor()
+        y, *_ = assert_matches(
+            lambda x, b, r: CASES[name].ours(x, bias=b, bias_dim=bias_dim, residual=r),
+            lambda x, b, r: formula(name, x, b, bias_dim, r),
+            [x, grid(shape[bias_dim], dtype=dtype), tensor()],
+            tensor(),
+            slack=4,
+        )
+        assert y.stride() == torch.empty_like(x).stride()
+
+    check()

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+from support.table import assert_identical, assert_matches, each, each_dtype, saved_bytes
+from torch.autograd import gradcheck, gradgradcheck
+
+from fused_act import functional as ours
+
+
+def check(x, dim, grad=None):
+    y, _ = assert_matches(
+        lambda x: ours.softmax(x, dim), lambda x: x.softmax(dim), [x], grad, rounded_slope=True
+    )
+    assert y.is_contiguous()
+
+
+@each_dtype
+@each("length", [1, 2, 10, 16, 17, 64, 100, 1031])
+def test_rows(target, dtype, length):
+    check((torch.randn(7, length) * 3).to(dtype), -1)
+
+
+@each("shape", [(70, 3, 2), (2, 100, 3), (2, 5, 16), (3, 21, 49), (1, 4, 529), (1, 1100, 33)])
+@each("dtype", [torch.float32, torch.bfloat16])
+def test_inner_dimensions(target, shape, dtype):
+    check((torch.randn(shape) * 3).to(dtype), 1)
+
+
+@pytest.mark.kernels
+@each("length", [32768, 50257, 1_000_000])
+@each("inner", [1, 2])
+def test_long_lines(target, length, inner):
+    if target.is_emulated and (length > 50257 or (inner, length) == (2, 50257)):
+        pytest.skip("too slow to emulate")
+    x = torch.randn(1 if target.is_emulated else 2, length, inner)
+    x[0, : length // 2] = -math.inf
+    check(x, 1)
+
+
+def test_any_layout_of_input_and_gradient(target):
+    x = torch.randn(6, 20, 5).permute(2, 0, 1)
+    for dim in range(-3, 3):
+        check(x, dim, torch.randn(20).expand(5, 6, 20))
+    check(torch.randn(41)[1:], 0)
+    check(torch._neg_view(torch.randn(20)), 0)
+    check(torch.randn(()), 0)
+    check(torch.randn(0, 3), 1)
+    check(torch.randn(3, 0), 1)
+
+
+@each("length", [3, 40])
+@each("dim", [0, 1])
+def test_lines_that_are_not_finite(target, length, dim):
+    x = torch.randn(18, length) * 1e4
+    x[0, 1], x[1, -1], x[2], x[3, 0] = math.nan, math.inf, -math.inf, -math.inf
+    x = x if dim == 1 else x.T.contiguous()
+    y = ours.softmax(x, dim)
+    torch.testing.assert_close(y, x.softmax(dim), equal_nan=True)
+    assert y.movedim(dim, 1)[:3].isnan().all()
+
+
+def test_derivatives(target):
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    for dim in (0, 1):
+        assert gradcheck(lambda x, dim=dim: ours.softmax(x, dim), [x], fast_mode=True)
+        assert gradgradcheck(lambda x, dim=dim: ours.softmax(x, dim), [x], fast_mode=True)
+
+
+def test_torchs_arguments(target):
+    x = torch.randn(3, 20, requires_grad=True)
+    assert ours.softmax(x.half(), 1, dtype=torch.float32).dtype == torch.float32
+    with pytest.warns(UserWarning, match="Implicit dimension"):
+        assert_identical(ours.softmax(x), ours.softmax(x, 1))
+    with pytest.raises(IndexError, match="Dimension out of range"):
+        ours.softmax(x, 2)
+    assert saved_bytes(lambda: ours.softmax(x, 1)) == x.nbytes

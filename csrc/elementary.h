@@ -56,18 +56,19 @@ struct Math : Lanes {
     return fma(e.fraction, e.scale, e.scale - S(1));
   }
 
-  // log(1 + e) = 2 atanh(e / (2 + e)), arranged so that e leads and its rounding error is put back.
+  // log(1 + e) = 2 atanh(s), for s = e / (2 + e). The rounding errors of e and s are put back.
   static FA_INLINE V log1p_exp(V nonpositive) {
     const V e = exp(nonpositive);
     const V s = divide(e, e + S(2));
-    const V rest = fma(s * s, horner(atanh_polynomial(S()), s * s), -e);
+    const V series = s * s * horner(atanh_polynomial(S()), s * s);
     if constexpr (Lanes::kHardwareExp) {
-      return fma(s, rest, e);
+      return fma(s, series, s + s);
     } else {
       const Reduced r = reduce_with_headroom(nonpositive);
-      const V lost =
-          fma(r.fraction, r.scale, r.scale - fma(r.fraction, r.scale, r.scale)) * kDescale;
-      return e + fma(s, rest - (lost + lost), lost);
+      const V rounded = fma(r.fraction, r.scale, r.scale);
+      const V e_error = fma(r.fraction, r.scale, r.scale - rounded) * kDescale;
+      const V error = fma(-s, e, e - (s + s)) + e_error;
+      return (s + s) + fma(s, series - error, error);
     }
   }
 

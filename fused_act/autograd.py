@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 
 from .activations import NAMED, Activation
 from .backends import choice
-from .extension import native
-from .routing import KERNEL_IDS, activate
+from .extension import KERNEL_IDS, native
+from .routing import activate
 
 
 class _ActivationFunction(torch.autograd.Function):

@@ -57,10 +57,10 @@ def check_scalars(gain: float, clamp: float | None, dropout: float) -> None:
 
 
 def check(input: Tensor, chain: Chain, inplace: bool = False) -> None:
-    """Raises for a bad call. Shapes under torch.fx are unknown, and left to the recorded ops."""
+    """Raises for a bad call. Under torch.fx and jit.trace, shapes are left to the recorded ops."""
     check_scalars(chain.gain, chain.clamp, chain.dropout)
     operands = {"bias": chain.bias, "residual": chain.residual, "gate": chain.gate}
-    if is_symbolic(input, *operands.values()):
+    if is_symbolic(input, *operands.values()) or torch.jit.is_tracing():
         return
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor, got {type(input).__name__}")

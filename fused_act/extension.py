@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .activations import ROWS
+
 
 def _load() -> tuple[Any, str]:
     # Checked before importing: a binary built for another torch may load, and then crash.
@@ -23,6 +25,8 @@ def _load() -> tuple[Any, str]:
 
 
 native, _cause = _load()
+
+KERNEL_IDS = {name: list(native.KERNELS).index(row.kernel) for name, row in ROWS.items() if native}
 
 problem = _cause and (
     f"fused_act's extension is unavailable: {_cause}. Rebuild it from the fused_act checkout with "

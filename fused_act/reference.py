@@ -65,28 +65,30 @@ def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
     return activate(activation, halves[1], Chain(gate=halves[0]))
 
 
-def batch_norm_act(
-    activation: Activation,
+def batch_norm(
     input: Tensor,
     running: tuple[Tensor | None, Tensor | None],
     weight: Tensor | None,
     bias: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    residual: Tensor | None,
+    *settings: Any,
 ) -> Tensor:
-    dtype = _output_dtype(input, residual)
+    """Not yet rounded. The settings are `training`, `momentum` and `eps`."""
     operands: Any = (input, *running, weight, bias)
     if is_symbolic(*operands) or input.dtype not in NARROW_DTYPES:
-        normalized = F.batch_norm(*operands, training, momentum, eps)
-    else:
-        wide: Any = [t.float() if t is not None and t.dtype == input.dtype else t for t in operands]
-        normalized = F.batch_norm(*wide, training, momentum, eps)
-        for statistic, updated in zip(running, wide[1:3], strict=True):
-            if training and statistic is not None and statistic is not updated:
-                statistic.copy_(updated)
-    y = activate(activation, normalized, Chain(residual=residual))
+        return F.batch_norm(*operands, *settings)
+    wide: Any = [t.float() if t is not None and t.dtype == input.dtype else t for t in operands]
+    normalized = F.batch_norm(*wide, *settings)
+    for statistic, updated in zip(running, wide[1:3], strict=True):
+        if settings[0] and statistic is not None and statistic is not updated:
+            statistic.copy_(updated)
+    return normalized
+
+
+def batch_norm_act(
+    activation: Activation, input: Tensor, *norm_arguments: Any, residual: Tensor | None
+) -> Tensor:
+    dtype = _output_dtype(input, residual)
+    y = activate(activation, batch_norm(input, *norm_arguments), Chain(residual=residual))
     return y if dtype is None else y.to(dtype)
 
 

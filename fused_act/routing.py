@@ -9,15 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import extension, philox, reference
-from .activations import ROWS, Activation
-from .backends import CPP, NAMES, TORCH, TRITON, choice
+from . import extension, operators, philox, reference
+from .activations import Activation
+from .backends import AUTO, CPP, NAMES, TORCH, TRITON, choice
 from .chain import Chain, check, is_symbolic, result_dtype
-from .extension import native
-
-KERNEL_IDS = (
-    {name: list(native.KERNELS).index(row.kernel) for name, row in ROWS.items()} if native else {}
-)
+from .extension import KERNEL_IDS, native
 
 _ALONE = Chain()
 
@@ -35,6 +31,8 @@ def activate(
     check(input, chain, inplace)
     if eager and native.is_ordinary(input, chain.bias, chain.residual, chain.gate):
         return _activate_ordinary(activation, input, inplace, chain)
+    if choice.backend in (AUTO, CPP) and operators.serves(activation, input, chain):
+        return operators.activate(activation, input, chain, inplace)
     _permit_reference(input)
     return reference.activate(activation, input, chain, inplace)
 
@@ -122,9 +120,15 @@ def batch_norm_act(
     if choice.backend in (CPP, TRITON):
         # A bad call gets torch's error, and a refused one leaves the statistics alone.
         mean, variance = (None if t is None else t.clone() for t in running)
-        reference.batch_norm_act(activation, input, (mean, variance), *settings, residual)
+        reference.batch_norm_act(activation, input, (mean, variance), *settings, residual=residual)
     _permit_reference(input)
-    return reference.batch_norm_act(activation, input, running, *settings, residual)
+    chain = Chain(residual=residual)
+    if choice.backend == AUTO and operators.serves(activation, input, chain):
+        # The sum is formed before the one rounding, as in the kernels.
+        normalized = reference.batch_norm(input, running, *settings)
+        chain = Chain(residual=None if residual is None else residual.to(normalized.dtype))
+        return operators.activate(activation, normalized, chain).to(input.dtype)
+    return reference.batch_norm_act(activation, input, running, *settings, residual=residual)
 
 
 def widened_by_autocast(input: Tensor) -> Tensor:

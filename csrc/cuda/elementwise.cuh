@@ -116,12 +116,13 @@ constexpr int kPacksInFlight = sizeof(T) == 2 ? 2 : 1;
 // The blocks that must fit on a multiprocessor: the fewer streams a kernel reads, the more threads
 // it needs to keep as many bytes in flight.
 template <class Act, class T, Pass kPass, Features kPossible>
-constexpr int kResidentBlocks =
-    sizeof(T) == 8                                                                  ? 1
-    : kPossible == kLoneFeatures                                                    ? 5
-    : kPossible == kUngatedFeatures && (kPass == Pass::kForward || !kIsSmooth<Act>) ? 4
-    : kPass == Pass::kForward                                                       ? 3
-                                                                                    : 2;
+constexpr int kResidentBlocks = [] {
+  const bool light = kPass == Pass::kForward || kOnlyMasks<Act, kPossible>;
+  if (sizeof(T) == 8) return 1;
+  if (kPossible == kLoneFeatures) return light ? 5 : 4;
+  if (kPossible == kUngatedFeatures) return light ? 4 : 2;
+  return light ? 3 : 2;
+}();
 
 template <class Act, class T, Pass kPass, Features kPossible>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Act, T, kPass, kPossible>)

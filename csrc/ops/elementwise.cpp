@@ -90,11 +90,15 @@ at::Tensor Elementwise::forward(const Inputs& inputs, Saved* saved, const at::Te
 
 Elementwise::Inputs Elementwise::backward(const at::Tensor& grad, const Saved& saved,
                                           const Request<kInputs>& request) const {
-  if (!kernels_ || !kernels_can_differentiate(grad, saved)) {
-    return plain_backward(grad, saved, request);
-  }
+  const bool on_kernels = kernels_ && kernels_can_differentiate(grad, saved);
+  return on_kernels ? kernel_backward(grad, saved, request.wants)
+                    : plain_backward(grad, saved, request);
+}
+
+Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const Saved& saved,
+                                                 const std::array<bool, kInputs>& wants) const {
   const KernelScope scope(layout_.options().device());
-  const auto& wants = request.wants;
+
   const Saved operands = split(saved);
   Call call(layout_, launch(features_), Pass::kBackward);
   const bool only_adds = formula_.traits().shape == Shape::kLinear &&

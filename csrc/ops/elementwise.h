@@ -25,6 +25,9 @@ class Elementwise {
   Inputs backward(const at::Tensor& grad, const Saved& saved,
                   const Request<kInputs>& request) const;
 
+  Inputs kernel_backward(const at::Tensor& grad, const Saved& saved,
+                         const std::array<bool, kInputs>& wants) const;
+
   bool saves_operands() const { return !(features_ & (kFromMasks | kFromOutput)); }
 
  private:

@@ -183,6 +183,12 @@ PYBIND11_MODULE(_C, m) {
       .def("forward", torch::wrap_pybind_function_no_gil(planned_forward))
       .def("backward", torch::wrap_pybind_function_no_gil(planned_backward));
 
+  m.def("masks_saved", [](int activation, bool clamps) {
+    Formula formula = {activation};
+    if (clamps) formula.clamp = 0;
+    return std::pair<bool, bool>(formula.saving_masks() & kWithPassed,
+                                 formula.saving_masks() & kWithPositive);
+  });
   m.def("is_ordinary", all_ordinary);
   m.def("serves", [](int backend, c10::Device device) {
     return find_kernels(Backend(backend), device) != nullptr;

@@ -117,12 +117,12 @@ def expm1(nonpositive: tl.tensor) -> tl.tensor:
 def log1p_exp(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
     e = exp(nonpositive, NARROW)
     s = divide(e, e + 2, NARROW)
-    rest = tl.fma(s * s, _horner(s * s, ATANH), -e)
+    series = s * s * _horner(s * s, ATANH)
     if NARROW:
-        return tl.fma(s, rest, e)
+        return tl.fma(s, series, s + s)
     else:
-        lost = _exp_and_its_error(nonpositive)[1]
-        return e + tl.fma(s, rest - (lost + lost), lost)
+        error = tl.fma(-s, e, e - (s + s)) + _exp_and_its_error(nonpositive)[1]
+        return (s + s) + tl.fma(s, series - error, error)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ def files(*patterns: str) -> list[str]:
 
 
 def find_cuda_toolkit() -> Path | None:
-    """A toolkit of torch's major CUDA version. torch's guess is wrong if nvcc is a wrapper script."""
+    """One of torch's major CUDA version. torch guesses wrongly if nvcc is a wrapper script."""
     if torch.version.cuda is None or os.environ.get("FUSED_ACT_CUDA") == "0":
         return None
     for home in map(Path, filter(None, [cpp_extension.CUDA_HOME, "/usr/local/cuda"])):

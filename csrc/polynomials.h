@@ -70,7 +70,7 @@ FA_INLINE constexpr Polynomial<double, 11> atanh_polynomial(double) {
   }};
 }
 
-// Phi(-x) = exp(-x^2 / 2) (1/2 + u P(u)), u = x / (x + kTailKnee), until exp underflows.
+// Phi(-x) = exp(-x^2 / 2) (1/2 + u P(u)), u = x / (x + kTailKnee).
 // Error 6.9e-09.
 FA_INLINE constexpr Polynomial<float, 9> normal_tail_polynomial(float) {
   return {{

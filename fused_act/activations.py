@@ -28,6 +28,10 @@ class Row(NamedTuple):
     is_flat: bool = False
 
 
+def _above(x: Tensor, threshold: float) -> Tensor:
+    return ~(x <= threshold)
+
+
 def _elu(x: Tensor, alpha: float, scale: float) -> Tensor:
     return F.elu(x, alpha) if scale == 1 else F.elu(x, alpha) * scale
 
@@ -58,12 +62,14 @@ _aten = torch.ops.aten
 
 ROWS: dict[str, Row] = {
     "identity": Row("identity", lambda x, a, b: x.clone(), lambda x, a, b: x),
-    "relu": Row("threshold", lambda x, a, b: F.relu(x), lambda x, a, b: F.relu(x, True)),
+    "relu": Row(
+        "threshold", lambda x, a, b: F.relu(x), lambda x, a, b: F.relu(x, True), active=_above
+    ),
     "threshold": Row(
         "threshold",
         F.threshold,
         lambda x, a, b: F.threshold(x, a, b, True),
-        active=lambda x, a: ~(x <= a),
+        active=_above,
     ),
     "leaky_relu": Row(
         "leaky_relu",

@@ -45,7 +45,9 @@ def _forward(
     # torch.compile skips `apply`, and traces `forward` and `backward` with the caller's arguments.
     ctx.activation, ctx.other_arguments = activation, other_arguments
     ctx.save_for_backward(input)
-    return activate(activation, input)
+    # An exported graph keeps only `forward`, so that has to be differentiable by itself.
+    with torch.set_grad_enabled(torch.compiler.is_exporting()):
+        return activate(activation, input)
 
 
 class ReLUFunction(_ActivationFunction):

@@ -74,7 +74,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
             list(native.KERNELS)[kernel], a, b, 0, gain, clamp, 0.0, False, "masks"
         )
         masks = [mask if len(mask) else None for mask in ctx.saved_tensors]
-        grad_sum, _ = plain.backward(formula, ctx.strides, lambda t: t, grad, [None] * 4 + masks)
+        grad_sum = plain.backward(formula, ctx.strides, lambda t: t, grad, [None] * 4 + masks)[0]
         assert grad_sum is not None
         grad_bias = (
             None if bias_dim is None else grad_sum.movedim(bias_dim, 0)[..., None].flatten(1).sum(1)

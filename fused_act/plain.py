@@ -173,7 +173,7 @@ def _normalize(
 
 
 def _own(tensor: Tensor) -> Tensor:
-    """A new node, so that a tensor in two roles gets a gradient for each, and its hooks do not run."""
+    """A new node, so that a tensor gets a gradient for each role, and its hooks do not run."""
     return tensor.view_as(tensor)
 
 

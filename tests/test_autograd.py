@@ -178,21 +178,20 @@ def test_a_saved_output_makes_no_cycle(function):
 @each_kind
 def test_backward_under_batching_and_dual_gradients(target, name):
     x, grads = leaf(6), torch.randn(2, 6, dtype=torch.float64)
-    results = []
-    for y in (CASES[name].ours(x), CASES[name].theirs(x)):
-        backward = lambda grad, y=y, **more: torch.autograd.grad(
-            y, x, grad, retain_graph=True, **more
-        )[0]  # noqa: E731
-        with forward_ad.dual_level():
-            tangent = (
-                forward_ad.unpack_dual(backward(forward_ad.make_dual(*grads))).tangent
-                if name != "silu"
-                else None
-            )  # torch has no forward derivative of silu_backward.
-        results.append(
-            (backward(grads, is_grads_batched=True), torch.vmap(backward)(grads), tangent)
-        )
-    torch.testing.assert_close(*results)
+
+    def results(y):
+        def backward(grad, **more):
+            return torch.autograd.grad(y, x, grad, retain_graph=True, **more)[0]
+
+        yield backward(grads, is_grads_batched=True)
+        yield torch.vmap(backward)(grads)
+        if name != "silu":  # torch has no forward derivative of silu_backward.
+            with forward_ad.dual_level():
+                yield forward_ad.unpack_dual(backward(forward_ad.make_dual(*grads))).tangent
+
+    torch.testing.assert_close(
+        list(results(CASES[name].ours(x))), list(results(CASES[name].theirs(x)))
+    )
 
 
 class TestInPlace:

@@ -99,7 +99,7 @@ def test_bias_and_its_gradient(target, shape, channels_last):
     x = grid(*shape)
     if channels_last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-    y, grad, _ = assert_matches(
+    y, *_ = assert_matches(
         lambda x, bias: ours.leaky_relu(x, bias=bias, bias_dim=1),
         lambda x, bias: formula("leaky_relu", x, bias, 1),
         [x, grid(shape[1])],

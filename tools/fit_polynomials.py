@@ -50,7 +50,7 @@ def main() -> None:
         + "// 2 atanh(s) = 2s + s^3 P(s^2), for s <= 1/3.\n"
         + definition("atanh_polynomial", "float", atanh_remainder, ninth, 5)
         + definition("atanh_polynomial", "double", atanh_remainder, ninth, 11)
-        + "// Phi(-x) = exp(-x^2 / 2) (1/2 + u P(u)), u = x / (x + kTailKnee), until exp underflows.\n"
+        + "// Phi(-x) = exp(-x^2 / 2) (1/2 + u P(u)), u = x / (x + kTailKnee).\n"
         + definition("normal_tail_polynomial", "float", normal_tail_remainder, tail[15], 9)
         + definition("normal_tail_polynomial", "double", normal_tail_remainder, tail[39], 21)
         + "}  // namespace fused_act\n"

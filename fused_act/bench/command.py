@@ -29,7 +29,8 @@ def format_row(row: dict[str, Any]) -> str:
     seconds, saved = row["seconds"], row["saved_bytes"]
     return (
         f"{row['pattern']:<25}{'x'.join(map(str, row['shape'])):<18}{row['dtype']:<9}"
-        f"{seconds['ours'] * 1e6:>10.1f}{seconds['eager'] * 1e6:>10.1f}{row['against_eager']:>6.2f}x"
+        f"{seconds['ours'] * 1e6:>10.1f}{seconds['eager'] * 1e6:>10.1f}"
+        f"{row['against_eager']:>6.2f}x"
         f"{row['spread']:>5.0%}{row['gb_per_second']:>8.1f}{row['share_of_copy']:>8.0%}"
         f"{saved['ours']:>11}{saved['eager']:>11}"
     )

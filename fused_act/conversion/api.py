@@ -10,7 +10,7 @@ from ..nn import DROP_INS
 from . import verification
 from .converted import Conversion, FusedMethod, Plan, attach, conversion_of, detach, plans
 from .operations import Role, role_of
-from .sites import Site
+from .sites import Site, watcher
 from .watchers import has_hooks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -92,13 +92,14 @@ def _verdicts(module: nn.Module) -> Iterator[tuple[str, str]]:
         if plan.problem and has_activation:
             yield "not fused", f"{plan.method}() is left alone, as {plan.problem}"
         for site in plan.sites:
+            watchers = [reason for reason in map(watcher, site.steps) if reason]
             if _is_fused(module, plan, site):
-                yield "fused", site.description
+                yield "partly" if watchers else "fused", site.description
             elif site.links:
                 needs = "convert" if _is_known(module, plan) else "convert with example inputs"
                 reason = conversion.refused.get(site.key, f"this needs {needs}")
                 yield "not fused", f"{site.description}: {reason}"
-            yield from (("not fused", reason) for reason in dict.fromkeys(site.refusals))
+            yield from (("not fused", reason) for reason in dict.fromkeys(watchers + site.refusals))
     for name in conversion.swapped:
         yield "swapped", f"{name} is fused_act.nn.{type(module._modules.get(name)).__name__}"
 
@@ -166,6 +167,8 @@ def _verify(
     model: nn.Module, fusible: list[tuple[nn.Module, Plan, Site]], args: Any, kwargs: Any
 ) -> dict[tuple[int, str], Any]:
     """The objection to each site, or None."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy parameters: call it once before converting it")
     before = {module: conversion_of(module) for module in model.modules()}
     trials: dict[int, dict[str, verification.Trial]] = defaultdict(
         lambda: defaultdict(verification.Trial)
@@ -178,7 +181,7 @@ def _verify(
             _record(module, plan.method, site.key, None)
             conversion, own = conversion_of(module), trials[id(module)]
             assert conversion is not None
-            conversion.wrap_link = lambda key, link, own=own: own[key].watch(link)  # type: ignore[misc]
+            conversion.wrap_link = lambda key, link, own=own: own[key].watch(link)
         problem = verification.disagreement(model, args, kwargs, expected)
     finally:
         for module, conversion in before.items():
@@ -213,7 +216,7 @@ def _swap_children(module: nn.Module, twins: dict[int, nn.Module]) -> None:
 
 
 def _twin(module: nn.Module, kind: type[nn.Module], twins: dict[int, nn.Module]) -> nn.Module:
-    """The same attributes and hooks under another class. Other models that hold `module` keep it."""
+    """The same attributes and hooks under another class. Other models keep `module` itself."""
     twin = twins.setdefault(id(module.__dict__), kind.__new__(kind))
     twin.__dict__ = module.__dict__
     return twin

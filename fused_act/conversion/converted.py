@@ -69,7 +69,6 @@ def _run_sequential(links: tuple[Link | None, ...], container: nn.Sequential, in
 class _Compiled(NamedTuple):
     original: Any
     function: Callable[..., Any]
-    links: tuple[Link | None, ...]
 
 
 class Conversion:
@@ -106,12 +105,11 @@ class Conversion:
             for node, link in site.links.items()
         }
         if plan is None or not links:
-            return _Compiled(None, original, ())
+            return _Compiled(None, original)
         if plan.source is None:
-            return _Compiled(
-                original, _run_sequential, tuple(map(links.get, range(len(module._modules))))
-            )
-        return _Compiled(original, plan.source.rewritten(links), tuple(links.values()))
+            by_index = tuple(map(links.get, range(len(module._modules))))
+            return _Compiled(original, functools.partial(_run_sequential, by_index))
+        return _Compiled(original, plan.source.rewritten(links))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (FORMAT_VERSION, self.accepted, self.refused, self.swapped)
@@ -157,9 +155,9 @@ class FusedMethod:
         if not torch.compiler.is_compiling() and native is not None and native.is_ordinary():
             conversion = module.__dict__.get(_ATTRIBUTE)
             if conversion is not None and self.__name__ in conversion.accepted:
-                original, function, links = conversion.compiled(module, self.__name__)
+                original, function = conversion.compiled(module, self.__name__)
                 if original is own:
-                    return function(links, module, *args, **kwargs)
+                    return function(module, *args, **kwargs)
         return own(module, *args, **kwargs)
 
 
@@ -177,7 +175,10 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-_PROTOCOLS = {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": _replicate}
+_PROTOCOLS: dict[str, Callable[..., Any]] = {
+    "__reduce_ex__": _reduce,
+    "_replicate_for_data_parallel": _replicate,
+}
 
 
 def _is_ours(name: str, value: Any) -> bool:

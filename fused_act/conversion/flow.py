@@ -125,7 +125,7 @@ class Flow:
         return next(n for n in (node, *self.ancestors(node)) if isinstance(n, ast.stmt))
 
     def _always_runs(self, node: ast.AST) -> bool:
-        """Once each time its statement does, and with no handler that could see a half-made chain."""
+        """Once each time its statement does, and where no handler could see a half-made chain."""
         if self.in_nested_scope(node) or not isinstance(self._statement(node), _SIMPLE):
             return False
         return not any(

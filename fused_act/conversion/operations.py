@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -141,7 +141,7 @@ def role_of(callee: Any) -> Role | None:
 
 
 def spelling_of(callee: Any) -> Spelling | None:
-    return SPELLINGS.get(callee) if type(callee).__hash__ else None
+    return SPELLINGS.get(callee) if isinstance(callee, Hashable) else None
 
 
 def read_step(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool] | None:

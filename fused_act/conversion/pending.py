@@ -14,7 +14,7 @@ from .watchers import observers
 
 
 class Pending:
-    """Steps are absorbed in the order of the formula, and `force` computes those absorbed so far."""
+    """It absorbs steps in the order of the formula, and `force` computes those so far."""
 
     bias: Tensor | None = None
     bias_dim = -1
@@ -110,7 +110,7 @@ class Pending:
             assert self.activation is not None
             with torch.no_grad():
                 rest = activate(self.activation, self.input, False, ungated)
-            chain = Chain(gate=rest, dropout=self.dropout)
+            chain = Chain(gate=rest, clamp=self.clamp, dropout=self.dropout)
             tokens.append(
                 observer.before_fused(self.gate_module, NAMED["sigmoid"], self.gate, chain)
             )

@@ -48,18 +48,19 @@ class Source:
         return {**names, code.co_varnames[0]: owner} if code.co_argcount else names
 
     def rewritten(self, links: dict[Any, Link]) -> FunctionType:
-        """Takes the links' tuple, then the method's own arguments. The tree is used up."""
+        """The links come in as the default of an added keyword. The tree is used up."""
         _Redirect({node: (i, link) for i, (node, link) in enumerate(links.items())}).visit(
             self.tree
         )
-        self.tree.args.posonlyargs.insert(0, ast.arg(_LINKS))
+        self.tree.args.kwonlyargs.append(ast.arg(_LINKS))
+        self.tree.args.kw_defaults.append(None)
         old = self.function
         code = _compile(ast.fix_missing_locations(self._module), old.__code__)
         assert code is not None
         cells = dict(zip(old.__code__.co_freevars, old.__closure__ or (), strict=True))
         closure = tuple(cells[name] for name in code.co_freevars)
         new = FunctionType(code, old.__globals__, old.__name__, old.__defaults__, closure)
-        new.__kwdefaults__ = old.__kwdefaults__
+        new.__kwdefaults__ = {**(old.__kwdefaults__ or {}), _LINKS: tuple(links.values())}
         return new
 
 
@@ -114,7 +115,7 @@ def _parse(code: CodeType, text: str) -> tuple[ast.Module, ast.FunctionDef]:
 
 
 def _first_line(function: ast.FunctionDef) -> int:
-    return min(node.lineno for node in (function, *function.decorator_list))
+    return min([function.lineno, *(node.lineno for node in function.decorator_list)])
 
 
 def _compile(module: ast.Module, like: CodeType) -> CodeType | None:

@@ -56,9 +56,14 @@ def objection(step: Found) -> str | None:
         ):
             return f"{step.label} is a {type(module).__name__}, which the kernels do not compute"
         return None
-    if has_hooks(module):
+    return None
+
+
+def watcher(step: Found) -> str | None:
+    """What keeps a step out of its chain for as long as it is there."""
+    if isinstance(step.callee, nn.Module) and has_hooks(step.callee):
         return f"{step.label} has a hook, which observes its input or output"
-    if "forward" in module.__dict__:
+    if isinstance(step.callee, nn.Module) and "forward" in step.callee.__dict__:
         return f"{step.label} has its own forward"
     return None
 
@@ -86,18 +91,19 @@ class _Grammar:
     def is_gain(self, step: Found) -> bool:
         return False
 
+    def is_bias(self, step: Found) -> bool:
+        return False
+
     def grow(self, anchor: Found, key: str) -> Site:
         site = Site(key, [anchor])
         self.sites.append(site)
-        if reason := objection(anchor):
-            site.steps, site.refusals = [], [reason]
-            return site
         head = self._extend(site, anchor, self.before, (Role.ADD, Role.NORM, Role.LAYER))
         tail = []
         if not any(step.role is Role.NORM for step in head):
             roles = (Role.MULTIPLY, Role.MULTIPLY, Role.CLAMP, Role.DROPOUT)
             tail = self._extend(site, anchor, self.after, roles)
-            if head and head[0].role is Role.ADD and self._saves_operands(anchor, tail):
+            adds = head and head[0].role is Role.ADD and not self.is_bias(head[0])
+            if adds and self._saves_operands(anchor, tail):
                 site.refusals.append(
                     f"{head[0].label} is apart, as backward would keep both addends"
                 )
@@ -119,7 +125,7 @@ class _Grammar:
             if reason := objection(found):
                 site.refusals.append(reason)
                 break
-            if found.node in self.claimed or found.role not in remaining:
+            if found.node in self.claimed or not any(role is found.role for role in remaining):
                 break
             steps.append(step := found)
         return steps
@@ -182,7 +188,7 @@ class MethodSites(_Grammar):
         self.sites.sort(key=lambda site: int(site.key.rpartition("#")[2]))
 
     def resolve(self, expression: ast.expr) -> Any:
-        """The object that a dotted name stands for, without running any of the model's code."""
+        """What a dotted name stands for, found without running any of the model's code."""
         if isinstance(expression, ast.Constant):
             return expression.value
         if isinstance(expression, ast.Name):
@@ -197,9 +203,12 @@ class MethodSites(_Grammar):
                 return owner[key]
         if isinstance(expression, ast.Attribute):
             owner = self.resolve(expression.value)
-            if isinstance(owner, nn.Module) and expression.attr in owner._modules:
-                return owner.__dict__.get(expression.attr, owner._modules[expression.attr])
-            return getattr(owner, "__dict__", {}).get(expression.attr, _UNKNOWN)
+            members = (
+                {**owner._parameters, **owner._modules} if isinstance(owner, nn.Module) else {}
+            )
+            return getattr(owner, "__dict__", {}).get(
+                expression.attr, members.get(expression.attr, _UNKNOWN)
+            )
         return _UNKNOWN
 
     def _describe(self, node: Step, position: int = 0) -> Found | None:
@@ -209,7 +218,8 @@ class MethodSites(_Grammar):
                 is_augmented and not isinstance(operands(node)[0], ast.Name)
             ):
                 return None
-            label = f"{'+' if isinstance(node.op, ast.Add) else '*'} {_short(operands(node)[1 - position])}"
+            symbol = "+" if isinstance(node.op, ast.Add) else "*"
+            label = f"{symbol} {_short(operands(node)[1 - position])}"
             return Found(node, label, _OPERATORS[type(node.op)][is_augmented], position, False)
         if any(isinstance(arg, ast.Starred) for arg in node.args) or any(
             k.arg is None for k in node.keywords
@@ -219,7 +229,7 @@ class MethodSites(_Grammar):
         if callee is _UNKNOWN and isinstance(node.func, ast.Attribute):
             method = Method(node.func.attr)
             owner = self.resolve(node.func.value)
-            if spelling_of(method) and owner is _UNKNOWN:
+            if spelling_of(method) and (owner is _UNKNOWN or isinstance(owner, nn.Parameter)):
                 return Found(node, f".{method.name}()", method, position, False)
         if not node.args or (
             isinstance(callee, nn.Module) and (len(node.args) > 1 or node.keywords)
@@ -285,22 +295,35 @@ class MethodSites(_Grammar):
             return None
         if found.role not in (Role.MULTIPLY, Role.CLAMP, Role.DROPOUT):
             return None
-        position = arguments.index(use)  # type: ignore[arg-type]
+        position = arguments.index(use)
         if found.role is Role.MULTIPLY:
             is_valid = len(arguments) == 2 and not (position == 1 and _writes(found))
             return self._describe(found.node, position) if is_valid else None
         return found if position == 0 else None
 
     def is_gain(self, step: Found) -> bool:
-        return isinstance(self.resolve(self.arguments(step)[1 - step.position]), (int, float))
+        return self._is_number(self.arguments(step)[1 - step.position])
+
+    def is_bias(self, step: Found) -> bool:
+        addend = self.resolve(self.arguments(step)[1 - step.position])
+        return isinstance(addend, nn.Parameter) and addend.dim() == 1
+
+    def _is_number(self, expression: ast.expr) -> bool:
+        if isinstance(expression, ast.BinOp):
+            return self._is_number(expression.left) and self._is_number(expression.right)
+        if isinstance(expression, ast.UnaryOp):
+            return self._is_number(expression.operand)
+        if isinstance(expression, ast.Call):
+            return getattr(self.resolve(expression.func), "__module__", None) == "math"
+        return isinstance(self.resolve(expression), (int, float))
 
     def _link(self, site: Site) -> None:
         if len(site.steps) == 1 and type(site.steps[0].callee) in MODULES:
             return  # Swapping the module does as much.
-        pairs = list(zip(site.steps, [*site.steps[1:], None], strict=True)) if site.steps else []
+        pairs = list(zip(site.steps, [*site.steps[1:], None], strict=True))
         for step in site.steps:
             gate = self._producer(step, 1 - step.position) if step.role is Role.MULTIPLY else None
-            if gate and _is_sigmoid(gate) and gate.node not in self.claimed and not objection(gate):
+            if gate and _is_sigmoid(gate) and gate.node not in self.claimed:
                 pairs.append((gate, step))
                 self.claimed.add(gate.node)
         own = {step.node for step, _ in pairs}
@@ -321,7 +344,8 @@ class MethodSites(_Grammar):
                 and site.steps[0].role is not Role.LAYER
             ):
                 site.refusals.append(
-                    f"{following.label} is apart, as {_short(culprit)} runs first and may change the input"
+                    f"{following.label} is apart, as {_short(culprit)} runs first "
+                    "and may change the input"
                 )
 
     def _may_write(self, node: ast.AST, own: set[Any]) -> bool:
@@ -331,14 +355,11 @@ class MethodSites(_Grammar):
         if node in own:
             # An in-place step that is not deferred after all writes where it stands.
             return found is None or _writes(found)
-        is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-        if (
-            is_method
-            and self.resolve(node.func) is _UNKNOWN
-            and node.func.attr in _HARMLESS_METHODS
-        ):  # type: ignore[union-attr]
-            return isinstance(self.resolve(node.func.value), nn.Module)  # type: ignore[union-attr]
-        return getattr(found and found.callee, "__module__", None) != "math"
+        if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
+            is_view = method.attr in _HARMLESS_METHODS
+            if is_view and not isinstance(self.resolve(method.value), nn.Module):
+                return False
+        return not (isinstance(node, ast.Call) and self._is_number(node))
 
 
 def _writes(step: Found) -> bool:

@@ -38,7 +38,7 @@ def _state_restored(model: nn.Module) -> Iterator[None]:
         for module, own, buffers in attributes:
             for current, saved in ((module.__dict__, own), (module._buffers, buffers)):
                 current.clear()
-                current.update(saved)  # type: ignore[arg-type]
+                current.update(saved)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

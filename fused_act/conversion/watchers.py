@@ -18,14 +18,14 @@ class Observer:
     def before_fused(
         self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
     ) -> Any:
-        """`module`'s activation is about to run inside `chain`. The result goes to `after_fused`."""
+        """`module`'s activation is about to run in `chain`. The result goes to `after_fused`."""
 
     def after_fused(self, token: Any, output: Tensor) -> None:
         pass
 
 
 def observers() -> list[Observer]:
-    hooks = modules._global_forward_hooks
+    hooks: dict[int, Any] = modules._global_forward_hooks
     return [hook for hook in hooks.values() if isinstance(hook, Observer)] if hooks else []
 
 

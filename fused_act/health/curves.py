@@ -1,4 +1,4 @@
-"""Where each activation's curve is flat, and what it means for a unit to fire, told from outputs."""
+"""Where each activation's curve is flat, and when a unit fires, as told from its outputs."""
 
 from collections.abc import Callable
 from typing import NamedTuple

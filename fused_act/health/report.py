@@ -62,15 +62,20 @@ class Report:
         kind = max(
             len(name) for name in ("activation", *(row.activation for row in self.layers.values()))
         )
-        lines = [
-            f"{'layer':<{width}}{'activation':<{kind}}{'dead units':>12}{'flat':>6}{'grad rms':>10}  problems"
-        ]
+
+        def line(path: str, name: str, dead: str, flat: str, grad: str, problems: str) -> str:
+            return (
+                f"{path:<{width}}{name:<{kind}}{dead:>12}{flat:>6}{grad:>10}  {problems}".rstrip()
+            )
+
+        lines = [line("layer", "activation", "dead units", "flat", "grad rms", "problems")]
         for path, layer in self.layers.items():
             dead = f"{len(layer.dead_units)}/{layer.units}" if layer.units else "-"
             grad = "-" if layer.grad_rms is None else f"{layer.grad_rms:.1e}"
             problems = ", ".join(problem for problem in REMEDIES if problem in layer.problems)
-            row = f"{path:<{width}}{layer.activation:<{kind}}{dead:>12}{layer.saturated:>6.0%}{grad:>10}"
-            lines.append(f"{row}  {problems}".rstrip())
+            lines.append(
+                line(path, layer.activation, dead, f"{layer.saturated:.0%}", grad, problems)
+            )
         found = set().union(*(layer.problems for layer in self.layers.values()))
         advice = [
             f"{problem}: {remedy}." for problem, remedy in REMEDIES.items() if problem in found
@@ -100,5 +105,7 @@ def diagnose(rows: dict[str, Statistics]) -> Report:
         problems = {problem for problem, found in findings.items() if found}
         flat = int(row.flat) / max(row.sampled, 1)
         layers[path] = LayerHealth(row.activation.name, units, dead, flat, grad_rms, problems)
-        largest_later = max(largest_later, grad_rms or 0.0)
+        # What lies before a wholly dead layer is cut off by that, and has no fault of its own.
+        is_barrier = findings["dying"] and len(dead) == units
+        largest_later = 0.0 if is_barrier else max(largest_later, grad_rms or 0.0)
     return Report(dict(reversed(layers.items())))

@@ -47,11 +47,11 @@ class Statistics:
             self.stuck = stuck + _beside(self.stuck, stuck)
         self.sampled += output.numel()
 
-    def add_gradient(self, grad: Tensor, scale: float) -> None:
+    def add_gradient(self, grad: Tensor) -> None:
         """A step that overflowed, as a loss scaler's do now and then, is left out."""
         # Squares of a vanishing gradient would underflow in fp32.
         peak = grad.abs().max().float().clamp(min=1e-30)
-        squares = (torch.linalg.vector_norm(grad.float() / peak).double() * peak * scale) ** 2
+        squares = (torch.linalg.vector_norm(grad.float() / peak).double() * peak) ** 2
         counts = squares.isfinite()
         self.grad_squares = torch.where(counts, squares, 0) + _beside(self.grad_squares, squares)
         self.grad_count = counts * grad.numel() + _beside(self.grad_count, squares)

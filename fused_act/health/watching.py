@@ -13,10 +13,9 @@ from torch.nn.modules import module as modules
 from .. import nn as fused_nn
 from .. import stylegan
 from ..activations import Activation, of_module, resolve
-from ..backends import backend
 from ..chain import Chain
 from ..conversion.watchers import Observer
-from ..routing import activate
+from . import fused
 from .plot import plot
 from .report import Report, diagnose
 from .statistics import Statistics
@@ -29,10 +28,11 @@ class _Call(NamedTuple):
     """An activation that has been announced, and whose output is still to come."""
 
     row: Statistics
-    chain: Chain
     unit_dim: int
-    is_sampled: bool
-    is_measured: bool
+    samples_output: bool
+    samples_gradient: bool
+    has_tail: bool
+    tail_slope: Tensor | None = None
 
 
 class _Progress(threading.local):
@@ -42,6 +42,8 @@ class _Progress(threading.local):
         self.depth = 0
         self.calls: Counter[str] = Counter()
         self.last_layer: nn.Module | None = None
+        self.random_state: Tensor | None = None
+        """From before the `BiasAct` that is running."""
 
 
 class Monitor(Observer):
@@ -102,6 +104,8 @@ class Monitor(Observer):
             if self._progress.depth == 0:
                 self._progress.calls.clear()
             self._progress.depth += 1
+            if isinstance(module, fused_nn.BiasAct) and module.dropout and not module.bias.is_meta:
+                self._progress.random_state = fused.generator_of(module.bias.device).get_state()
 
     def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """The forward hook. After an exception, torch leaves out the keywords."""
@@ -113,6 +117,7 @@ class Monitor(Observer):
             kwargs, output = rest
             if found := _activation_in(module, args, kwargs, output):
                 self.after_fused(self.before_fused(module, *found), output)
+        self._progress.random_state = None
 
     def passed_over(self, layer: nn.Module) -> None:
         if isinstance(layer, _CHANNELS_FIRST + _FEATURES_LAST):
@@ -130,42 +135,41 @@ class Monitor(Observer):
         if name not in self._rows:
             self._rows[name] = Statistics(activation)
         row = self._rows[name]
-        tail = chain._replace(bias=None, residual=None)
-        unit_dim = self._choose_unit_dim(path, input, chain)
-        call = _Call(row, tail, unit_dim, row.calls % self._every == 0, not tail.is_empty)
+        call = _Call(
+            row,
+            self._choose_unit_dim(path, input, chain),
+            samples_output=row.calls % self._every == 0,
+            samples_gradient=torch.is_grad_enabled() and row.calls_with_grad % self._every == 0,
+            has_tail=not fused.tail_of(chain).is_empty,
+        )
         row.calls += 1
-        if call.is_measured and (call.is_sampled or row.curve.fires_above is not None):
-            # The chain's output is not the activation's, so that is computed apart.
-            with torch.no_grad(), backend("auto"):
-                head = Chain(chain.bias, chain.bias_dim, chain.residual)
-                _measure(call, activate(activation, input, False, head))
-        return call
+        row.calls_with_grad += torch.is_grad_enabled()
+        is_needed = (
+            call.samples_output or call.samples_gradient or row.curve.fires_above is not None
+        )
+        if not (call.has_tail and is_needed):
+            return call
+        activated = fused.activation_output(activation, input, chain)
+        _measure(call, activated)
+        if not call.samples_gradient:
+            return call
+        return call._replace(
+            tail_slope=fused.tail_slope(activated, chain, self._progress.random_state)
+        )
 
     def after_fused(self, token: _Call | None, output: Tensor) -> None:
         if token is None:
             return
-        row, tail = token.row, token.chain
-        if not token.is_measured:
+        if not token.has_tail:
             _measure(token, output.detach())
-        if not (output.requires_grad and torch.is_grad_enabled()):
-            return
-        row.calls_with_grad += 1
-        if (row.calls_with_grad - 1) % self._every:
-            return
-        gate = None if tail.gate is None else tail.gate.detach()
-        p = tail.drop_probability
-        # The mask is not at hand, so dropout counts by its expected effect.
-        scale = abs(tail.gain) * (1 / (1 - p) if p < 1 else 0) ** 0.5
-        sigmoid_gate = tail.sigmoid_gate
 
         def note_gradient(grad: Tensor | None) -> None:
             if self._handles and grad is not None and _is_plain(grad):
-                grad = grad.detach()
-                if gate is not None:
-                    grad = grad * (gate.sigmoid() if sigmoid_gate else gate)
-                row.add_gradient(grad, scale)
+                slope = token.tail_slope
+                token.row.add_gradient(grad.detach() if slope is None else grad.detach() * slope)
 
-        output.register_hook(note_gradient)
+        if token.samples_gradient and output.requires_grad:
+            output.register_hook(note_gradient)
 
     def _choose_unit_dim(self, path: str, input: Tensor, chain: Chain) -> int:
         chosen = self._unit_dim.get(path) if isinstance(self._unit_dim, Mapping) else self._unit_dim
@@ -186,7 +190,7 @@ class Monitor(Observer):
 def _measure(call: _Call, output: Tensor) -> None:
     with torch.autocast(output.device.type, enabled=False):
         call.row.add_firing(output, call.unit_dim)
-        if call.is_sampled:
+        if call.samples_output:
             call.row.add_saturation(output)
 
 

@@ -1,4 +1,4 @@
-"""Starts the kernels for csrc/python/triton.cpp. Its tensors are pointers: only their types count."""
+"""Starts the kernels for csrc/python/triton.cpp. Its tensors are only typed pointers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

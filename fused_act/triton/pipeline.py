@@ -157,7 +157,7 @@ def _backward(
     FORMS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the terms of the two sums. With FROM_OUTPUT, ACTIVATION is the slope at the output."""
+    """Returns the two sums' terms. With FROM_OUTPUT, ACTIVATION is the slope at the output."""
     a, b, gain, clamp, keep_scale = scalars
     grad = _load(io, GRAD, FORMS)
     if WITH_DROPOUT & FEATURES:

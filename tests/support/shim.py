@@ -19,7 +19,8 @@ def build():
     """Returns the environment that a process needs to load the library."""
     sanitize = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     flags = [
-        f"-std=c++20 -O0 -fPIC -ffp-contract=off {sanitize} -fno-sanitize=vptr,null,pointer-overflow",
+        "-std=c++20 -O0 -fPIC -ffp-contract=off",
+        f"{sanitize} -fno-sanitize=vptr,null,pointer-overflow",
         "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0",
         "-Dalways_inline=unused",  # Inlining everything would take minutes.
         f"-include {HERE / 'shim.h'}",

@@ -122,7 +122,7 @@ def largest(tensor):
 
 
 def assert_near(actual, exact, slack=1, scale=0):
-    """Within one rounding to the dtype, plus the arithmetic's error at the largest value's scale."""
+    """Within one rounding, plus the arithmetic's error at the scale of the largest value."""
     dtype = actual.dtype
     arithmetic = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
     scale = max(scale, largest(exact))
@@ -132,7 +132,7 @@ def assert_near(actual, exact, slack=1, scale=0):
 
 
 def assert_matches(function, exact_function, tensors, grad=None, rounded_slope=False, slack=1):
-    """Compares values and gradients with float64. A slope from a saved output is as coarse as it."""
+    """Values and gradients against float64. A slope from a saved output is as coarse as that."""
     exact_tensors = [tensor.double() for tensor in tensors]
     if grad is None:
         grad = torch.randn(exact_function(*exact_tensors).shape).to(tensors[0].dtype)

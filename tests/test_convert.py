@@ -1,0 +1,273 @@
+"""A converted model is still the same model."""
+
+import copy
+import inspect
+import io
+import pickle
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.models import assert_same, converted_pair, fusions
+from support.table import each, keep_of
+from torch import nn
+
+import fused_act
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.ReLU(inplace=True))
+        self.fc, self.act = nn.Linear(6, 6), nn.LeakyReLU(0.1)
+        self.gain = 2.0
+
+    def forward(self, x):
+        return F.dropout(self.act(self.fc(self.stem(x)) + x) * self.gain, 0.0, self.training)
+
+
+FUSED = ["norm relu", "bias residual leaky_relu gain"]
+
+
+@pytest.fixture
+def x():
+    return torch.randn(5, 6, dtype=torch.float64)
+
+
+@pytest.fixture
+def pair(x):
+    return converted_pair(Net(), x)
+
+
+def test_it_keeps_its_identity(x):
+    model = Net().double()
+    keys, parameters, signature = (
+        list(model.state_dict()),
+        list(model.parameters()),
+        inspect.signature(model.forward),
+    )
+    fused_act.convert(model, x)
+    assert type(model) is Net
+    assert list(model.state_dict()) == keys
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert inspect.signature(model.forward) == signature
+    assert fusions(model, x) == fusions(model.float(), x.float()) == FUSED
+
+
+def test_converting_leaves_buffers_gradients_inputs_and_random_state(x):
+    class Stateful(Net):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return F.dropout(self.act(self.fc(self.stem(x.add_(random.random())))), 0.5)
+
+    model = Stateful().double()
+    model.fc.weight.grad = torch.ones(6, 6, dtype=torch.float64)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    python_state = random.getstate()
+    fused_act.convert(model, x)
+    torch.testing.assert_close(
+        (model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0
+    )
+    assert (model.calls, random.getstate(), model.fc.bias.grad) == (0, python_state, None)
+    assert model.fc.weight.grad.eq(1).all()
+    assert fusions(model, x) == ["norm relu", "bias leaky_relu dropout"]
+
+
+def test_bad_arguments_change_nothing():
+    model = Net()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fused_act.convert(model, torch.randn(5, 7))
+    assert type(model.act) is nn.LeakyReLU
+    assert "forward" not in vars(model.stem)
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got function"):
+        fused_act.convert(F.relu)
+    lazy = nn.Sequential(nn.LazyLinear(3), nn.ReLU(), nn.Dropout())
+    with pytest.raises(ValueError, match="lazy"):
+        fused_act.convert(lazy, torch.randn(2, 2))
+
+
+def saved_and_loaded(model):
+    torch.save(model, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_is_converted_and_independent(pair, x, duplicate):
+    model, original = pair
+    twin = duplicate(model)
+    nn.init.zeros_(model.fc.weight)
+    assert_same(twin, original, x)
+    assert fusions(twin, x) == FUSED
+    assert fusions(fused_act.revert(twin), x) == []
+    assert type(twin.act) is nn.LeakyReLU
+    assert fusions(model, x) == FUSED
+
+
+def test_a_shallow_copy_reads_its_own_attributes(pair, x):
+    model, _ = pair
+    twin = copy.copy(model.eval())
+    twin.gain *= 2
+    torch.testing.assert_close(twin(x), 2 * model(x))
+    assert fusions(twin, x) == FUSED
+
+
+def test_a_data_parallel_replica_uses_its_own_parameters(pair, x):
+    model, _ = pair
+    replica, layer = model._replicate_for_data_parallel(), model.fc._replicate_for_data_parallel()
+    layer.weight, layer.bias = (torch.zeros_like(p).detach() for p in model.fc.parameters())
+    replica._modules["fc"] = layer
+    torch.testing.assert_close(replica(x), F.leaky_relu(x, 0.1) * 2)
+    assert fusions(replica, x) == FUSED
+
+
+def test_a_model_stored_in_format_1_opens():
+    stored = torch.load(
+        Path(__file__).parent / "stored" / "converted_format_1.pt", weights_only=False
+    )
+    model, x = stored["model"], stored["input"]
+    torch.testing.assert_close(model(x), stored["output"])
+    assert fusions(model, x) == ["bias relu", "bias gelu"]
+
+
+def test_a_newer_format_is_refused(pair, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(fused_act.conversion.converted, "FORMAT_VERSION", 99)
+        data = pickle.dumps(pair[0])
+    with pytest.raises(ValueError, match="newer fused_act"):
+        pickle.loads(data)
+
+
+def test_converting_twice_changes_nothing(pair, x):
+    model, original = pair
+    explanation, modules = fused_act.explain(model), list(model.modules())
+    for examples in ((), (x,)):
+        fused_act.convert(model, *examples)
+        assert (fused_act.explain(model), list(model.modules())) == (explanation, modules)
+    assert_same(model, original, x)
+
+
+def test_other_models_are_untouched(x):
+    model, other = Net().double(), Net().double()
+    other.act = model.act
+    fused_act.convert(model, x)
+    assert type(other.act) is nn.LeakyReLU
+    assert fusions(other, x) == []
+
+
+def test_revert_restores_every_module_and_attribute(x):
+    model = Net().double()
+    before = [(module, type(module), set(vars(module))) for module in model.modules()]
+    assert fused_act.revert(fused_act.convert(model, x)) is model
+    assert [(module, type(module), set(vars(module))) for module in model.modules()] == before
+    assert b"fused_act" not in pickle.dumps(model)
+
+
+@each("path", ["stem.0", "stem.1", "stem.2", "fc", "act"])
+@each("when", ["before", "after"])
+@each("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_hooks_see_what_they_would_have_seen(x, path, when, kind):
+    def observed(converts):
+        torch.manual_seed(0)
+        model, seen = Net().double(), []
+        model.stem[2].inplace = False
+        module = model.get_submodule(path)
+        if converts and when == "after":
+            fused_act.convert(model, x)
+        handle = getattr(module, f"register_{kind}")(lambda _, *values: seen.append(values))
+        if converts and when == "before":
+            assert "has a hook" in fused_act.explain(fused_act.convert(model, x))
+            seen.clear()
+        model(x.clone().requires_grad_()).square().sum().backward()
+        handle.remove()
+        assert when == "before" or not converts or fusions(model, x) == FUSED
+        return seen
+
+    expected = observed(False)
+    assert len(expected) == 1
+    torch.testing.assert_close(observed(True), expected)
+
+
+def test_a_global_hook_sees_every_module(pair, x):
+    names = []
+    handle = nn.modules.module.register_module_forward_hook(
+        lambda m, *_: names.append(type(m).__name__)
+    )
+    with handle:
+        pair[0](x)
+    assert names == ["Linear", "BatchNorm1d", "ReLU", "Sequential", "Linear", "LeakyReLU", "Net"]
+
+
+def test_modules_may_be_changed_afterwards(pair, x):
+    for model in pair:
+        torch.manual_seed(1)
+        model.act = nn.Hardswish()
+        model.stem[1] = nn.LayerNorm(6).double()
+        nn.utils.parametrizations.weight_norm(model.fc)
+    assert_same(*pair, x)
+    for model in pair:
+        model.stem.insert(0, nn.Tanh())
+    assert_same(*pair, x)
+
+
+def test_sequentials_need_no_example_inputs():
+    class Stack(nn.Sequential):
+        pass
+
+    layers = [
+        nn.Conv1d(2, 4, 3),
+        nn.GELU(),
+        nn.Dropout(0.0),
+        nn.Flatten(),
+        nn.Linear(12, 4),
+        nn.SELU(),
+    ]
+    model, original = converted_pair(Stack(*layers, nn.Softmax(1)))
+    x = torch.randn(3, 2, 5, dtype=torch.float64)
+    assert_same(model, original, x)
+    assert fusions(model, x) == ["gelu", "bias selu"]
+    assert type(model[-1]) is fused_act.nn.Softmax
+
+
+@each(
+    "layer", ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+)
+@each("batched", [True, False])
+def test_a_convolution_without_its_bias(layer, batched, monkeypatch):
+    monkeypatch.setattr(fused_act.conversion.links, "bias_is_worth_moving", lambda *_: True)
+    options = {"output_padding": 1} if "Transpose" in layer else {"padding_mode": "reflect"}
+    convolution = getattr(nn, layer)(2, 4, 3, stride=2, padding=1, groups=2, **options)
+    model, original = converted_pair(nn.Sequential(convolution, nn.ReLU(True)))
+    x = torch.randn(*[3] * batched, 2, *[5] * int(layer[-2]), dtype=torch.float64)
+    assert_same(model, original, x)
+    assert fusions(model, x) == ["bias relu"]
+
+
+def test_dropout_against_its_own_mask(x):
+    model, original = converted_pair(nn.Sequential(nn.Linear(6, 40), nn.ReLU(), nn.Dropout(0.4)))
+    expected = original[:2](x)
+    keep = keep_of(expected, 0.4)
+    torch.testing.assert_close(model(x), expected * keep)
+    torch.testing.assert_close(model.eval()(x), expected)
+
+
+def test_sync_batch_norm_and_subclasses_are_left_alone(x):
+    class Frozen(nn.BatchNorm1d):
+        def forward(self, x):
+            return x
+
+    for norm in (nn.SyncBatchNorm(6).eval(), Frozen(6)):
+        model, original = converted_pair(nn.Sequential(norm, nn.ReLU()), x)
+        assert f"is a {type(norm).__name__}" in fused_act.explain(model)
+        assert fusions(model, x) == []
+        assert_same(model, original, x)
+
+
+def test_a_norm_keeps_torchs_strides_and_dimension_check():
+    model, original = converted_pair(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()))
+    assert_same(model, original, torch.randn(3, 5, 4, dtype=torch.float64).transpose(1, 2))
+    with pytest.raises(ValueError, match="expected 2D or 3D input"):
+        model(torch.randn(2, 4, 2, 2, dtype=torch.float64))

@@ -1,0 +1,301 @@
+"""What `convert` recognises in a method, and what it must leave alone."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.models import assert_same, converted_pair, fusions
+from torch import nn
+
+import fused_act
+
+SLOPE = 0.2
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.other = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.norm = nn.BatchNorm1d(6)
+        self.relu, self.relu_, self.silu = nn.ReLU(), nn.ReLU(inplace=True), nn.SiLU()
+        self.layers = nn.ModuleList([nn.Linear(6, 6), nn.Tanh()])
+        self.drop = nn.Dropout(0.0)
+        self.bias = nn.Parameter(torch.randn(6))
+        self.scale = 1.5
+        self.optional = None
+
+    def doubled_in_place(self, x):
+        return x.mul_(2)
+
+    def helper(self, x):
+        return self.relu(self.fc(x))
+
+
+CASES = {}
+
+
+def fuses(*expected, explains=""):
+    """Registers a `forward`, with the fused calls that it must make."""
+
+    def register(forward):
+        CASES[forward.__name__] = (forward, list(expected), explains)
+        return forward
+
+    return register
+
+
+@fuses("bias relu", "residual relu", "norm relu")
+def one_module_at_three_sites(self, x, y):
+    return self.relu(self.norm(self.relu(self.relu(self.fc(x)) + y) @ self.other.weight))
+
+
+@fuses("bias gelu_tanh", "bias leaky_relu", "bias sigmoid", "bias tanh", "bias elu")
+def functional_and_method_spellings(self, x, y):
+    a = F.gelu(self.fc(x), approximate="tanh")
+    b = nn.functional.leaky_relu(self.fc(a), SLOPE, inplace=True)
+    c = self.fc(b).sigmoid()
+    return torch.tanh_(self.fc(c)) - F.elu(self.fc(y), alpha=self.scale)
+
+
+@fuses("bias residual relu")
+def statements_with_augmented_assignment(self, x, y):
+    out = self.fc(x)
+    out += y
+    out = self.relu_(out)
+    return out
+
+
+@fuses("norm residual relu")
+def a_branch_between_the_norm_and_the_add(self, x, y):
+    out = self.norm(self.fc(x))
+    if self.optional is None:
+        y = self.other(y)
+    return (y + out).relu_()
+
+
+@fuses("bias silu gate")
+def swiglu(self, x, y):
+    return self.silu(self.fc(x)) * self.other(y)
+
+
+@fuses("silu gate")
+def gate_on_the_left(self, x, y):
+    a, b = torch.cat([x, y], 1).chunk(2, 1)
+    return torch.mul(b, F.silu(a))
+
+
+@fuses("tanh sigmoid_gate", "bias tanh sigmoid_gate")
+def gated_tanh(self, x, y):
+    gate = torch.sigmoid(y)
+    filtered = torch.tanh(x)
+    return gate * filtered - self.fc(x).tanh() * self.other(y).sigmoid()
+
+
+@fuses("bias leaky_relu gain clamp")
+def gain_and_clamp(self, x, y):
+    x = F.leaky_relu(x + self.bias, 0.2) * math.sqrt(2)
+    return x.clamp(-self.scale, self.scale)
+
+
+@fuses("relu")
+def a_clamp_that_is_not_symmetric(self, x, y):
+    return torch.clamp(F.relu(x), 0.1, 0.5)
+
+
+@fuses("bias tanh", "bias relu")
+def indexed_modules_and_helper_methods(self, x, y):
+    return self.helper(self.layers[1](self.layers[0](x)))
+
+
+@fuses(*["bias relu"] * 3)
+def in_a_loop(self, x, y):
+    for _ in range(3):
+        hidden = self.fc(x)
+        x = self.relu(hidden)
+    return x
+
+
+@fuses("relu", explains="the result of self.fc is used elsewhere too")
+def an_intermediate_that_is_used_again(self, x, y):
+    hidden = self.fc(x)
+    out = F.relu(hidden)
+    return out - hidden
+
+
+@fuses("relu", "relu")
+def an_intermediate_that_the_next_iteration_reads(self, x, y):
+    for _ in range(2):
+        x = x - y
+        y = self.fc(x)
+        x = F.relu(y)
+    return x
+
+
+@fuses("relu")
+def an_intermediate_that_a_closure_reads(self, x, y):
+    hidden = self.fc(x)
+    out = F.relu(hidden)
+    return (lambda: out - hidden)()
+
+
+@fuses("bias relu", explains="the result of self.relu is used elsewhere too")
+def an_activation_that_is_used_again(self, x, y):
+    hidden = self.relu(self.fc(x))
+    gated = hidden * y
+    return gated - hidden
+
+
+@fuses("relu")
+def an_augmented_assignment_that_the_caller_sees(self, x, y):
+    alias = x
+    x += y
+    return F.relu(x) - alias
+
+
+@fuses("relu")
+def an_in_place_activation_that_the_caller_sees(self, x, y):
+    return self.relu_(x) * self.scale
+
+
+@fuses("relu", explains="may change the input")
+def code_in_between_that_changes_the_input(self, x, y):
+    return F.relu(x) * self.doubled_in_place(x).detach()
+
+
+@fuses(explains="changed in place later")
+def an_operand_that_is_changed_afterwards(self, x, y):
+    out = torch.sigmoid(x) * self.scale
+    x.add_(1)
+    return out
+
+
+@fuses("gelu", explains="backward would keep both addends")
+def a_residual_that_would_cost_memory(self, x, y):
+    return F.gelu(x + y)
+
+
+@fuses("relu", "sigmoid")
+def operands_that_broadcast_the_other_way(self, x, y):
+    return F.relu(x[:1] + y) - torch.sigmoid(x[:, :1]) * y
+
+
+@fuses("relu")
+def an_operand_with_other_strides(self, x, y):
+    return y.T.contiguous().T * F.relu(x)
+
+
+@fuses("bias relu")
+def a_cast_that_depends_on_the_dtype(self, x, y):
+    x = self.drop(self.relu(self.fc(x.float().double())))
+    if x.dtype != y.dtype:
+        x = x.to(y.dtype)
+    return x
+
+
+@fuses(explains="self.norm is called again")
+def a_norm_that_is_called_again_in_between(self, x, y):
+    first = self.norm(self.fc(x))
+    second = self.norm(y).detach()
+    return self.silu(first) - second
+
+
+@fuses(explains="the example inputs do not reach it")
+def a_branch_that_is_not_taken(self, x, y):
+    if self.optional is not None:
+        return self.relu(self.fc(x))
+    return x - y
+
+
+@fuses("bias relu")
+def values_that_are_not_tensors(self, x, y):
+    shape = [1] + [2]  # noqa: RUF005
+    return F.relu(self.fc(x)) - len(shape * 2) - F.relu(torch.tensor(-1) + 2) * 3
+
+
+def block_with(forward):
+    return type("Block", (Block,), {"forward": forward})()
+
+
+def inputs():
+    return torch.randn(2, 4, 6, dtype=torch.float64).unbind()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_site(name):
+    forward, expected, explanation = CASES[name]
+    model, original = converted_pair(block_with(forward), *inputs())
+    for training in (True, False):
+        assert_same(model.train(training), original.train(training), *inputs())
+    assert fusions(model, *inputs()) == expected
+    assert explanation in fused_act.explain(model)
+
+
+def test_attributes_and_branches_stay_live():
+    def forward(self, x, y=None):
+        hidden = F.dropout(F.leaky_relu(self.fc(x), self.scale) * self.scale, 1.0, self.training)
+        if self.optional is not None:
+            hidden = self.optional(hidden)
+        return hidden if y is None else hidden + y
+
+    x, y = inputs()
+    model, original = converted_pair(block_with(forward), x)
+    assert fusions(model, x) == ["bias leaky_relu gain dropout"]
+    assert_same(model, original, x)
+    for each in (model, original):
+        each.eval()
+        each.scale, each.optional = -3.0, torch.cos
+    assert_same(model, original, x, y)
+    assert fusions(model, x) == ["bias leaky_relu gain"]
+
+
+def test_without_example_inputs_an_unknown_class_only_has_its_modules_swapped():
+    model, original = converted_pair(block_with(swiglu))
+    assert fusions(model, *inputs()) == []
+    assert type(model.silu) is fused_act.nn.SiLU
+    assert "needs convert with example inputs" in fused_act.explain(model)
+    assert_same(model, original, *inputs())
+
+
+def test_super_and_private_names():
+    class Parent(Block):
+        def forward(self, x):
+            return x.cos()
+
+    class Child(Parent):
+        __shift = 2.0
+
+        def forward(self, x, *, scale=3):
+            return super().forward(self.relu(self.fc(x)) * scale) - self.__shift
+
+    x, _ = inputs()
+    model, original = converted_pair(Child(), x)
+    assert fusions(model, x) == ["bias relu gain"], fused_act.explain(model)
+    assert_same(model, original, x)
+
+
+def test_source_that_cannot_be_trusted_is_left_alone(tmp_path):
+    text = "def forward(self, x):\n    return self.relu(self.fc(x)) * 2\n"
+    stale = tmp_path / "stale.py"
+    stale.write_text(text.replace("2", "3"))
+    x, _ = inputs()
+    for filename, reason in (
+        ("<nowhere>", "is not available"),
+        (str(stale), "differs from the code"),
+    ):
+        namespace = {}
+        exec(compile(text, filename, "exec"), namespace)
+        model, original = converted_pair(block_with(namespace["forward"]), x)
+        assert reason in fused_act.explain(model)
+        assert_same(model, original, x)
+
+
+def test_a_model_that_does_not_repeat_itself_is_left_alone():
+    counter = iter(range(100))
+
+    def forward(self, x):
+        return self.relu(self.fc(x)) - next(counter)
+
+    model, _ = converted_pair(block_with(forward), inputs()[0])
+    assert "did not give the same results twice" in fused_act.explain(model)
+    assert fusions(model, inputs()[0]) == []

@@ -3,9 +3,10 @@
 import argparse
 import itertools
 import json
+import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,27 @@ def format_row(row: dict[str, Any]) -> str:
     )
 
 
-def pin_threads() -> None:
-    """Restarts with OMP_PROC_BIND, which OpenMP reads as it loads. Unpinned timings jump about."""
-    if "OMP_PROC_BIND" not in os.environ:
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, "OMP_PROC_BIND": "true"})
+# Unpinned threads make timings jump about. So does glibc, by handing memory back at whim: with
+# these, it keeps blocks of up to 32 MiB, and maps larger ones afresh as it always does.
+STEADY_ENVIRONMENT = {
+    "OMP_PROC_BIND": "true",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 30),
+}
+
+
+def steady_environment() -> None:
+    """Restarts the program if it has to: these are read as the libraries load."""
+    if not STEADY_ENVIRONMENT.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, {**STEADY_ENVIRONMENT, **os.environ})
+
+
+def isolated(device: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """On the CPU, calls `function` in a fork, so that no case inherits another's heap."""
+    if device != "cpu":
+        return function(*arguments)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def write_results(path: Path, device: str, rows: Sequence[dict[str, Any]], **more: Any) -> None:
@@ -80,10 +98,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    pin_threads()
+    steady_environment()
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     largest = (4096, 4096) if device == "cpu" else (16384, 4096)
-    shapes = options.shape or [(1, 256), (256, 1024), (4096, 1024), largest]
+    shapes = options.shape or [(4, 64), (256, 1024), (4096, 1024), largest]
     patterns = PATTERNS if "all" in options.activation else options.activation
     rest = (options.backend, options.interface, options.mode, options.layout, options.threads)
     cases = [
@@ -96,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
     print(HEADER)
     rows = []
     for case in tqdm(cases, leave=False, disable=None):
-        rows.append(measure(case, options.seconds))
+        rows.append(isolated(device, measure, case, options.seconds))
         tqdm.write(format_row(rows[-1]))
     if options.json:
         write_results(options.json, device, rows)

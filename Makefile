@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+NATIVE := $(shell find csrc -type f)
+FORMATTED := $(filter-out csrc/polynomials.h,$(NATIVE)) $(wildcard tests/support/shim.[ch]*)
+
+.PHONY: run test lint rebuild
+
+run: $(VENV)/installed
+	python -m fused_act info
+	python -m fused_act check
+	python -m fused_act bench
+
+test: $(VENV)/test-tools $(VENV)/installed
+	OMP_WAIT_POLICY=passive python -m pytest -n logical --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/test-tools $(VENV)/lint-tools
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(FORMATTED)
+
+# Compiles only what has changed, where installing compiles everything.
+rebuild: $(VENV)/test-tools
+	python setup.py build_ext --inplace
+	touch $(VENV)/installed
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	python -m pip install --upgrade "pip>=25.1" "setuptools>=70.1"
+	python -m pip install torch numpy
+	touch $@
+
+$(VENV)/%-tools: $(VENV)/created pyproject.toml
+	python -m pip install --group $*
+	touch $@
+
+$(VENV)/installed: $(VENV)/created pyproject.toml setup.py $(NATIVE)
+	python -m pip install --editable .
+	touch $@

@@ -1,0 +1,88 @@
+"""The command line, the example, and the code in the manual."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.table import each
+
+from fused_act import diagnostics
+from fused_act.bench.cases import LAYOUTS, MODES, Case, measure
+from fused_act.bench.patterns import PATTERNS
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_info(capsys):
+    assert diagnostics.info() == 0
+    assert re.search(r"back ends +cpp on cpu", capsys.readouterr().out)
+
+
+def test_check_passes_and_can_fail(capsys, monkeypatch):
+    monkeypatch.setattr(diagnostics, "usable_backends", lambda: [("cpp", "cpu")])
+    assert diagnostics.check() == 0
+    monkeypatch.setattr(diagnostics, "_CHECKED", {"wrong": lambda x, bias, other: x * x.detach()})
+    assert diagnostics.check() == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_bench(tmp_path):
+    options = (
+        "--activation relu --shape 64x128 --dtype bfloat16 --device cpu --backend cpp --seconds 0"
+    )
+    result = python("-m", "fused_act", "bench", *options.split(), "--json", tmp_path / "out.json")
+    assert re.search(r"relu +64x128 +bfloat16 .*x .*% +1024 +16384", result.stdout), result.stderr
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert row["against_eager"] == pytest.approx(
+        row["seconds"]["eager"] / row["seconds"]["ours"], 1e-4
+    )
+    refused = python("-m", "fused_act", "bench", "--activation", "gelu", "--interface", "autograd")
+    assert refused.returncode == 2
+    assert "gelu is timed through nn, functional only" in refused.stderr
+
+
+def test_every_benchmark_case_checks_its_own_result(monkeypatch):
+    monkeypatch.setattr("fused_act.bench.timing._TURN_SECONDS", 0)
+    cases = [
+        Case(name, (40, 6, 5, 4), interface=interface)
+        for name in PATTERNS
+        for interface in PATTERNS[name].interfaces
+    ]
+    cases += [
+        Case("silu", (40, 6, 5, 4), mode=mode, layout=layout)
+        for mode in MODES
+        for layout in LAYOUTS
+    ]
+    assert all(measure(case, 0)["gb_per_second"] > 0 for case in cases)
+    monkeypatch.setitem(PATTERNS["relu"].interfaces, "nn", abs)
+    with pytest.raises(AssertionError, match="differs from eager"):
+        measure(Case("relu", (40, 200)), 0)
+
+
+def test_the_digits_example(tmp_path):
+    pytest.importorskip("sklearn")
+    result = python(ROOT / "examples" / "diagnose_digits.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    _, *sections = re.split(r": ([\d.]+)% of held-out digits are right", result.stdout)
+    sigmoid, relu, leaky = zip(map(float, sections[::2]), sections[1::2], strict=True)
+    assert sigmoid[0] < 20 and "vanishing:" in sigmoid[1]
+    assert relu[0] < 50 and "dying:" in relu[1]
+    assert leaky[0] >= 95 and "No problems found" in leaky[1]
+    assert len(list(tmp_path.glob("*.png"))) == 3
+
+
+@each("page", ["README.md", "docs/api.md", "docs/convert.md", "docs/monitor.md"])
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in blocks:
+        exec(block, namespace)

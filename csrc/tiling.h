@@ -43,10 +43,13 @@ inline Tiling tile(const Box& box, int64_t columns, int64_t unit) {
   return {width, rows, columns, 1, ceil_div(width, columns), rows};
 }
 
-// A GPU wants every tile full and aligned, as long as that leaves it rows to walk down.
-inline Tiling tile_for_gpu(const Box& box, int64_t columns) {
-  return tile(box, columns, box.size / narrowest_width(box, columns) >= 64 ? columns : 8);
-}
+// A GPU covers a tile in steps of a warp's width: 32 packs of 8.
+constexpr int kStepColumns = 256;
+
+struct GpuTiling : Tiling {
+  int steps;
+  int64_t stride;  // From one step to the next.
+};
 
 // GPU tiles leave one sum for each column or, where planes are at least a tile wide, one for each
 // of the one or two planes that they touch.
@@ -54,9 +57,28 @@ FA_INLINE bool sums_by_plane(const Box& box, const Tiling& tiling) {
   return box.inner >= tiling.tile_columns;
 }
 
-// Sums by column are traffic of their own, which tall tiles keep small.
-inline int64_t rows_to_sum(const Box& box, const Tiling& tiling) {
-  return sums_by_plane(box, tiling) ? 8 : std::clamp<int64_t>(tiling.tiles() / 2048, 32, 256);
+// Tiles are as tall as the wish for parallel work allows, since each pays to find its channels and
+// to add up its sums.
+inline GpuTiling tile_for_gpu(const Launch& launch, int64_t fewest_steps) {
+  const Box& box = launch.box;
+  // Every step is full and aligned, as long as that leaves rows to walk down.
+  const bool has_rows_to_spare = box.size / narrowest_width(box, kStepColumns) >= 64;
+  Tiling tiling = tile(box, kStepColumns, has_rows_to_spare ? kStepColumns : 8);
+  int64_t steps =
+      std::clamp<int64_t>(tiling.tiles() / 8192, fewest_steps,
+                          box.channels > 1 || box.row ? 16 : std::max<int64_t>(fewest_steps, 4));
+  if (launch.sum_count() > 0) {
+    steps = sums_by_plane(box, tiling) ? std::clamp<int64_t>(tiling.tiles() / 8192, 8, 32)
+                                       : std::clamp<int64_t>(tiling.tiles() / 2048, 32, 256);
+  }
+  // With a batch of one or two there are few rows, but a tile can walk along a large plane.
+  const int64_t along_plane =
+      box.row || box.inner % kStepColumns ? 1 : std::gcd(box.inner / kStepColumns, 16);
+  if (tiling.rows < std::min(steps, along_plane)) {
+    return {tile(box, along_plane * kStepColumns, 8), int(along_plane), kStepColumns};
+  }
+  tiling.set_tile_rows(steps);
+  return {tiling, int(tiling.tile_rows), tiling.width};
 }
 
 inline Partials tile_partials(const Box& box, const Tiling& tiling) {

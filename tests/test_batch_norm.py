@@ -78,7 +78,16 @@ def test_every_dtype_and_mode(target, dtype, training, name):
 
 @each(
     "shape",
-    [(37, 5), (3, 1100), (2, 1, 9), (9, 3, 7, 7), (3, 4, 17, 19), (2, 2, 40, 40), (2, 3, 2, 3, 4)],
+    [
+        (37, 5),
+        (3, 1100),
+        (2, 1, 9),
+        (9, 3, 7, 7),
+        (3, 4, 17, 19),
+        (2, 2, 40, 40),
+        (1, 2, 64, 64),
+        (2, 3, 2, 3, 4),
+    ],
 )
 @each("channels_last", [False, True])
 def test_shapes(target, shape, channels_last):

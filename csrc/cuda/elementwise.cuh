@@ -31,13 +31,12 @@ class ThreadIo {
       : launch_(launch), strip_(strip) {
     if (has(kWithDropout) && !kBackward && launch.seed) seed_ = *launch.seed;
     if (!kReadsOperands || !has(kWithBias | kWithNorm)) return;
-    int64_t channels[kPack];
-    strip.channels(channels);
+    const LaneChannels channels = strip.channels();
     FA_UNROLL
     for (int table = 0; table < kTables; ++table) {
       const bool possible = table == kBias || (kNorm && (kBackward || table < kGradTilt));
       if (possible && launch.tables[table].data) {
-        load_table<T>(tables_[table], launch.tables[table], channels);
+        load_table<T, !kNorm>(tables_[table], launch.tables[table], channels);
       }
     }
   }
@@ -160,10 +159,8 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kBatch = 2 * kPacksInFlight<T>;
   const Strip<false> strip(launch.box, plan);
   if (strip.outside()) return;
-  int64_t channels[kPack];
-  strip.channels(channels);
   double center[kPack], sums[kPack] = {}, squares[kPack] = {};
-  load_table<T>(center, launch.tables[kCenter], channels);
+  load_table<T, true>(center, launch.tables[kCenter], strip.channels());
   for (Place place = strip.first(); place.left > 0;) {
     Packed<T> packs[kBatch];
     Place ahead = place;

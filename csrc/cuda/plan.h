@@ -9,11 +9,11 @@ namespace fused_act::cuda {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
-constexpr int kTileColumns = 32 * 8;
 
 struct Plan {
-  Tiling tiling;
+  GpuTiling tiling;
   bool block_per_tile;  // Its warps then take turns at the rows; otherwise each has its own tile.
+  bool dense;           // No operand has gaps, or is one value repeated.
   int64_t pieces;
   int64_t partials;  // In each array of sums.
   int64_t blocks;
@@ -26,13 +26,15 @@ inline bool is_dense(const Launch& launch) {
 
 inline Plan plan(const Launch& launch) {
   const Box& box = launch.box;
-  Tiling tiling = tile_for_gpu(box, kTileColumns);
+  const GpuTiling tiling = tile_for_gpu(launch, 1);
   const bool sums = launch.sum_count() > 0;
-  // Small tensors need the threads more than they need to spread a thread's set-up.
-  tiling.set_tile_rows(sums ? rows_to_sum(box, tiling) : tiling.tiles() < 8192 ? 1 : 4);
   const bool block_per_tile = sums && !sums_by_plane(box, tiling) && tiling.tile_rows >= kWarps;
   const Partials partials = tile_partials(box, tiling);
-  return {tiling, block_per_tile, partials.pieces, partials.groups * box.channels * partials.pieces,
+  return {tiling,
+          block_per_tile,
+          is_dense(launch),
+          partials.pieces,
+          partials.groups * box.channels * partials.pieces,
           block_per_tile ? tiling.tiles() : ceil_div<int64_t>(tiling.tiles(), kWarps)};
 }
 

@@ -14,6 +14,13 @@ struct Place {
   int left;
 };
 
+// The channels of a pack's lanes. An offset counts from `first` or, if complemented, from 0.
+struct LaneChannels {
+  int64_t first;
+  bool all_same;
+  int offsets[kPack];
+};
+
 // kFlat promises dense operands and no channels, which leaves no division to do.
 template <bool kFlat>
 class Strip {
@@ -27,10 +34,11 @@ class Strip {
     const int turn = shared ? warp : 0, turns = shared ? kWarps : 1;
     const int64_t row = row_tile_ * tiling_.tile_rows + turn;
     const int64_t rows_below = tiling_.rows - row;
-    const int rows = rows_below < tiling_.tile_rows - turn ? rows_below : tiling_.tile_rows - turn;
-    const int steps = shared ? ceil_div(rows, kWarps) : rows;
+    const bool ends_early = rows_below < tiling_.tile_rows - turn;
+    const int tile_steps = ends_early ? int(rows_below) : tiling_.steps - turn;
+    const int steps = shared ? ceil_div(tile_steps, kWarps) : tile_steps;
     first_ = {row * tiling_.width + column(), 0, steps};
-    index_step_ = turns * tiling_.width;
+    index_step_ = turns * tiling_.stride;
     lanes_ = first_lanes(tiling_.width - column());
     last_lanes_ = lanes_ & first_lanes(box.size - first_.index - (steps - 1) * index_step_);
     if (!last_lanes_) {
@@ -67,18 +75,26 @@ class Strip {
     packed.store(address<T>(operand, place), live(place), gap(operand));
   }
 
-  // Each lane's channel. Lanes outside the matrix get a valid one too.
-  FA_DEVICE void channels(int64_t (&channels)[kPack]) const {
-    const int64_t plane = column() / box_.inner;
-    int64_t channel = plane % box_.channels, next_plane = (plane + 1) * box_.inner - column();
+  // Lanes outside the matrix get a valid channel too.
+  FA_DEVICE LaneChannels channels() const {
+    const int64_t plane = column() / box_.inner, in_plane = (plane + 1) * box_.inner - column();
+    LaneChannels channels = {plane % box_.channels, in_plane >= kPack, {}};
+    const int64_t before_wrap = box_.channels - channels.first;
+    if (channels.all_same) return channels;
+    // Only the next eight columns matter, so 32 bits do.
+    const int inner = box_.inner < kPack ? int(box_.inner) : kPack;
+    const int wrap = before_wrap < kPack ? int(before_wrap) : kPack;
+    int next_plane = int(in_plane), passed = 0;
     FA_UNROLL
     for (int lane = 0; lane < kPack; ++lane) {
       if (lane == next_plane) {
-        next_plane += box_.inner;
-        channel = channel + 1 == box_.channels ? 0 : channel + 1;
+        next_plane += inner;
+        ++passed;
+        if (passed >= wrap && passed - wrap == box_.channels) passed = wrap;
       }
-      channels[lane] = channel;
+      channels.offsets[lane] = passed < wrap ? passed : ~(passed - wrap);
     }
+    return channels;
   }
 
   // Adds the lanes' sums across the tile, and writes them where tile_partials says.
@@ -97,14 +113,14 @@ class Strip {
   }
 
  private:
-  FA_DEVICE int64_t tile_column() const { return int64_t(column_tile_) * kTileColumns; }
+  FA_DEVICE int64_t tile_column() const { return column_tile_ * tiling_.tile_columns; }
   FA_DEVICE int64_t column() const { return tile_column() + threadIdx.x % 32 * kPack; }
   FA_DEVICE Gap gap(const Operand& operand) const { return {before_gap_, kFlat ? 0 : operand.gap}; }
 
   template <class T>
   FA_DEVICE T* address(const Operand& operand, const Place& place) const {
     T* data = static_cast<T*>(operand.data);
-    if (kFlat) return data + place.index;
+    if (kFlat || plan_.dense) return data + place.index;
     return operand.repeated ? data : data + (place.index + place.gaps * operand.gap);
   }
 
@@ -121,31 +137,46 @@ class Strip {
     all_reduce<kThreads>(sides, 0, 5, Add());
     if (threadIdx.x % 32 != 0) return;
     partials += (row_tile_ * (tiling_.width / box_.inner) + plane) * plan_.pieces;
-    partials[column_tile_ - plane * box_.inner / kTileColumns] = sides[0];
-    if (next_plane < tile_column() + kTileColumns && next_plane < tiling_.width) {
+    partials[column_tile_ - plane * box_.inner / tiling_.tile_columns] = sides[0];
+    if (next_plane < tile_column() + tiling_.tile_columns && next_plane < tiling_.width) {
       partials[plan_.pieces] = sides[1];
     }
   }
 
   const Box& box_;
   const Plan& plan_;
-  const Tiling& tiling_;
+  const GpuTiling& tiling_;
   Place first_;
   uint32_t row_tile_, column_tile_, lanes_, last_lanes_;
   int before_gap_ = kPack;
   int64_t index_step_, gaps_step_ = 0;
 };
 
-// A table's entries for the lanes' channels. It holds T or the type that T is computed in.
-template <class T, class S>
-FA_DEVICE void load_table(S (&values)[kPack], const PerChannel& table,
-                          const int64_t (&channels)[kPack]) {
+template <class Stored, class S>
+FA_DEVICE void load_entries(S (&values)[kPack], const PerChannel& table,
+                            const LaneChannels& channels) {
+  const Stored* zeroth = static_cast<const Stored*>(table.data);
+  const Stored* first = zeroth + channels.first * table.stride;
+  values[0] = Wide<Stored>(*first);
   FA_UNROLL
-  for (int lane = 0; lane < kPack; ++lane) {
-    const int64_t at = channels[lane] * table.stride;
-    values[lane] = sizeof(T) == 2 && table.dtype == kDTypeOf<T>
-                       ? Wide<T>(static_cast<const T*>(table.data)[at])
-                       : static_cast<const Wide<T>*>(table.data)[at];
+  for (int lane = 1; lane < kPack; ++lane) values[lane] = values[0];
+  if (channels.all_same) return;
+  FA_UNROLL
+  for (int lane = 1; lane < kPack; ++lane) {
+    const int offset = channels.offsets[lane];
+    values[lane] =
+        Wide<Stored>((offset < 0 ? zeroth : first)[(offset < 0 ? ~offset : offset) * table.stride]);
+  }
+}
+
+// A table holds T, if kMayBeNarrow, or the type that T is computed in.
+template <class T, bool kMayBeNarrow, class S>
+FA_DEVICE void load_table(S (&values)[kPack], const PerChannel& table,
+                          const LaneChannels& channels) {
+  if (kMayBeNarrow && sizeof(T) == 2 && table.dtype == kDTypeOf<T>) {
+    load_entries<T>(values, table, channels);
+  } else {
+    load_entries<Wide<T>>(values, table, channels);
   }
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 using namespace pybind11::literals;
 
-constexpr int64_t kTileColumns = 256;
+constexpr int kStepsAtOnce = 8;
 
 py::module_ launchers() { return py::module_::import("fused_act.triton.launchers"); }
 
@@ -34,22 +34,16 @@ py::tuple strided(const PerChannel& values, Queue queue) {
   return py::make_tuple(pointer(values.data, values.dtype, queue), values.stride);
 }
 
-Tiling plan(const Launch& launch) {
-  Tiling tiling = tile_for_gpu(launch.box, kTileColumns);
-  tiling.set_tile_rows(launch.sum_count() ? rows_to_sum(launch.box, tiling) : 8);
-  return tiling;
-}
-
 class TritonKernels final : public Kernels {
  public:
   Partials partials(const Launch& launch) const override {
-    return tile_partials(launch.box, plan(launch));
+    return tile_partials(launch.box, tile_for_gpu(launch, kStepsAtOnce));
   }
 
   void run(const Launch& launch, Queue queue) const override {
     const py::gil_scoped_acquire gil;
     const Box& box = launch.box;
-    const Tiling tiling = plan(launch);
+    const GpuTiling tiling = tile_for_gpu(launch, kStepsAtOnce);
     const Partials shape = tile_partials(box, tiling);
     py::list operands, tables, masks;
     for (const Operand& operand : launch.operands) {
@@ -63,8 +57,9 @@ class TritonKernels final : public Kernels {
         int(launch.pass), activation_traits()[launch.activation].name, launch.features,
         "scalars"_a = py::make_tuple(s.a, s.b, s.gain, s.clamp, s.keep_scale),
         "box"_a = py::make_tuple(box.size, box.channels, box.inner, box.row),
-        "tiling"_a = py::make_tuple(tiling.width, tiling.tile_columns, tiling.tile_rows,
-                                    tiling.column_tiles, tiling.row_tiles),
+        "tiling"_a =
+            py::make_tuple(tiling.width, tiling.tile_columns, tiling.tile_rows, tiling.column_tiles,
+                           tiling.steps, tiling.stride, tiling.tiles(), kStepColumns),
         "operands"_a = operands, "tables"_a = tables, "masks"_a = masks,
         "dropout"_a = py::make_tuple(pointer(launch.seed, at::kLong, queue), launch.drop_below),
         "sums"_a = py::make_tuple(pointer(launch.partials, launch.sum_dtype(), queue),

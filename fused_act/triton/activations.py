@@ -103,5 +103,10 @@ def silu(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.t
 @triton.jit
 def softplus(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     t = x * a
-    curve = tl.where(t > 0, x, 0.0) + m.divide(m.log1p_exp(-tl.abs(t), NARROW), a, NARROW)
+    excess = m.log1p_exp(-tl.abs(t), NARROW)
+    if NARROW or x.dtype == tl.float64:
+        excess /= a
+    else:
+        excess = tl.div_rn(excess, tl.broadcast_to(a, x.shape))
+    curve = tl.where(t > 0, x, 0.0) + excess
     return tl.where(t > b, x, curve), tl.where(t > b, 1.0, m.sigmoid(t, NARROW)), True

@@ -59,11 +59,13 @@ def at_most(x: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide(a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    """For a `b` near 1. In fp32, `/` is approximate, and one correction makes up for that."""
     if NARROW or a.dtype == tl.float64:
         return a / b
     else:
-        a, b = tl.broadcast(a, b)
-        return tl.div_rn(a, b)
+        reciprocal = 1 / b
+        quotient = a * reciprocal
+        return tl.fma(tl.fma(-quotient, b, a), reciprocal, quotient)
 
 
 @triton.jit

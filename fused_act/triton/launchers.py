@@ -22,9 +22,40 @@ _DTYPES = {
 }
 
 
+_BACKWARD, _FROM_OUTPUT, _BIAS, _GRAD_RESIDUAL = (
+    constant.value
+    for constant in (pipeline.BACKWARD, pipeline.FROM_OUTPUT, pipeline.BIAS, pipeline.GRAD_RESIDUAL)
+)
+_DENSE, _STRIDED, _REPEATED = (
+    c.value for c in (pipeline.DENSE, pipeline.STRIDED, pipeline.REPEATED)
+)
+
+_compiled: dict[Any, Any] = {}
+
+
+def _kind(argument: Any) -> Any:
+    """All that Triton specialises on. The kernels exempt their numbers, except inside tuples."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.get_device(), argument.data_ptr() % 16 == 0
+    if isinstance(argument, tuple):
+        return tuple(
+            (item == 1, item % 16 == 0, item >> 31 == 0) if isinstance(item, int) else _kind(item)
+            for item in argument
+        )
+    return argument is None
+
+
 def _start(kernel: Any, programs: int, warps: int, *arguments: Any, **constants: Any) -> None:
+    """`constants` are in the kernel's order. Triton's own look-up takes longer than most kernels."""
+    names = (getattr(value, "__name__", value) for value in constants.values())
+    key = (kernel.__name__, warps, *map(_kind, arguments), *names)
+    if (compiled := _compiled.get(key)) is not None:
+        compiled[programs, 1, 1](*arguments, *constants.values())
+        return
     # Fused multiply-adds are spelled out, so that backward recomputes what forward computed.
-    kernel[(programs,)](*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
+    _compiled[key] = kernel[(programs,)](
+        *arguments, **constants, num_warps=warps, enable_fp_fusion=False
+    )
 
 
 def elementwise(
@@ -34,7 +65,7 @@ def elementwise(
     *,
     scalars: tuple[float, ...],
     box: tuple[int, int, int, int],
-    tiling: tuple[int, int, int, int, int],
+    tiling: tuple[int, ...],
     operands: Sequence[tuple[Pointer, int, bool]],
     tables: Sequence[tuple[Pointer, int]],
     masks: Sequence[Pointer],
@@ -42,41 +73,53 @@ def elementwise(
     sums: tuple[Pointer, int, int, bool],
 ) -> None:
     size, _, _, row = box
-    width, tile_columns, tile_rows, column_tiles, row_tiles = tiling
-    partials, partials_size, pieces, by_plane = sums
+    width, tile_columns, _, column_tiles, steps, _, tiles, step_columns = tiling
+    partials, partials_size, pieces, wide_planes = sums
     pointers, gaps, _ = zip(*operands, strict=True)
-    forms = tuple(
-        (pipeline.REPEATED if repeated else pipeline.STRIDED if gap else pipeline.DENSE).value
-        for _, gap, repeated in operands
-    )
-    from_output = direction == pipeline.BACKWARD and features & pipeline.FROM_OUTPUT.value
-    rows = min(8, triton.next_power_of_2(tile_rows))
-    _start(
-        pipeline.elementwise_kernel,
-        column_tiles * row_tiles,
-        max(1, rows // 2),
-        *pointers,
-        *(gap for slot, gap in enumerate(gaps) if slot != pipeline.GRAD_RESIDUAL),
-        *(pointer for pointer, _ in tables),
-        tables[pipeline.CENTER][1],
-        tables[pipeline.BIAS][1],
-        *masks,
-        *scalars,
-        *dropout,
-        *box,
-        *(width, tile_rows, column_tiles, partials, partials_size, pieces),
-        PASS=direction,
-        ACTIVATION=getattr(activations, activation + "_slope_at_output" * bool(from_output)),
-        SHAPE=native.KERNELS[activation],
-        FEATURES=features,
-        FORMS=forms,
-        HAS_ROWS=row != 0,
-        UNIT=1 if any(length % 8 for length in (size, row, *gaps)) else 8,
-        BY_PLANE=by_plane and partials is not None,
-        DTYPE=_DTYPES[next(pointer for pointer in pointers if pointer is not None).dtype],
-        ROWS=rows,
-        COLUMNS=tile_columns,
-    )
+    from_output = direction == _BACKWARD and features & _FROM_OUTPUT
+    at_once = min(8, 1 << (steps - 1).bit_length())
+
+    def start(programs: int, unit: int, ragged_tile: int = -1) -> None:
+        _start(
+            pipeline.elementwise_kernel,
+            programs,
+            max(1, at_once // 2),
+            *pointers,
+            *gaps[:_GRAD_RESIDUAL],
+            gaps[-1],
+            *(pointer for pointer, _ in tables),
+            tables[0][1],
+            tables[_BIAS][1],
+            *masks,
+            *scalars,
+            *dropout,
+            *box,
+            *tiling[:6],
+            *(partials, partials_size, pieces, ragged_tile),
+            PASS=direction,
+            ACTIVATION=getattr(activations, activation + "_slope_at_output" * bool(from_output)),
+            SHAPE=native.KERNELS[activation],
+            FEATURES=features,
+            FORMS=tuple(
+                _REPEATED if repeated else _STRIDED if gap else _DENSE
+                for _, gap, repeated in operands
+            ),
+            HAS_ROWS=row != 0,
+            UNIT=unit,
+            WIDE_PLANES=wide_planes,
+            DTYPE=_DTYPES[next(pointer for pointer in pointers if pointer is not None).dtype],
+            STEPS_AT_ONCE=at_once,
+            COLUMNS=step_columns,
+        )
+
+    if any(length % 8 for length in (row, *gaps)) or (size % 8 and tiles <= 4):
+        start(tiles, 1)
+    elif size % 8:
+        ragged_tile = tiles - column_tiles + (size - 1) % width // tile_columns
+        start(tiles, 8, ragged_tile)
+        start(1, 1, ragged_tile)
+    else:
+        start(tiles, 8)
 
 
 def prepare_norm(
@@ -103,10 +146,10 @@ class _SoftmaxPlan(NamedTuple):
 
 
 def _plan_softmax(length: int, inner: int) -> _SoftmaxPlan:
-    """A block holds at least 2,048 elements, and at most 32,768."""
+    """A block holds at least 2,048 elements, and at most the 16,384 that fit its registers."""
     fewest_lines = min(32, triton.next_power_of_2(inner))
     chunk = triton.next_power_of_2(length)
-    if chunk * fewest_lines > 32768:
+    if chunk * fewest_lines > 16384:
         chunk = 8192 // fewest_lines
     return _SoftmaxPlan(max(fewest_lines, 2048 // chunk), chunk, triton.cdiv(length, chunk))
 

@@ -1,7 +1,8 @@
 """csrc/pipeline.h in Triton, over the tiles of csrc/tiling.h.
 
-A block is ROWS x packs x 8 lanes, so that a pack is a mask byte and a 16-byte access. FEATURES is
-a compile-time constant: what a call does not use is not in its kernel.
+A block is packs x 8 lanes, so that a pack is a mask byte and a 16-byte access; its packs are
+several steps of the tile, one after another. FEATURES is a compile-time constant: what a call does
+not use is not in its kernel.
 """
 
 import triton
@@ -69,7 +70,7 @@ def _load_mask(mask: tl.tensor, io: tl.tuple) -> tl.tensor:
 @triton.jit
 def _store_mask(mask: tl.tensor, io: tl.tuple, bits: tl.tensor) -> None:
     _pointers, _gaps, first, lane, _gaps_before, _live, live_pack = io
-    byte = tl.sum(tl.where(bits, 1 << lane, 0), 2, keep_dims=True)
+    byte = tl.sum(tl.where(bits, 1 << lane, 0), 1, keep_dims=True)
     tl.store(mask + (first >> 3), byte.to(tl.uint8), live_pack)
 
 
@@ -222,31 +223,56 @@ def _load_table(pointer: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _channels(
+    start: tl.tensor,
+    offset: tl.tensor,
+    inner: tl.tensor,
+    channels: tl.tensor,
+    WIDE_PLANES: tl.constexpr,
+) -> tl.tensor:
+    """Of the columns `start + offset`, with no 64-bit division for each."""
+    plane = start // inner
+    in_plane = tl.minimum((plane + 1) * inner - start, 1 << 20).to(tl.int32)
+    if WIDE_PLANES:
+        planes_on = (offset >= in_plane).to(tl.int32)
+    else:
+        planes_on = (offset - in_plane + inner.to(tl.int32)) // inner.to(tl.int32)
+        planes_on %= tl.minimum(channels, 1 << 20).to(tl.int32)
+    channel = plane % channels + planes_on
+    return tl.where(channel < channels, channel, channel - channels)
+
+
+@triton.jit
 def _write_sums(
-    partials: tl.tensor, sums: tl.tensor, column: tl.tensor, place: tl.tuple, BY_PLANE: tl.constexpr
+    partials: tl.tensor,
+    sums: tl.tensor,
+    offset: tl.tensor,
+    place: tl.tuple,
+    WIDE_PLANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """Writes where `tile_partials` in csrc/tiling.h says."""
-    row_tile, column_tile, width, inner, pieces = place
-    columns: tl.constexpr = 8 * sums.shape[1]
-    by_column = tl.sum(sums, 0, keep_dims=True)
-    if BY_PLANE:
-        plane = column_tile * columns // inner
-        next_plane = (plane + 1) * inner
+    row_tile, column_tile, tile_columns, width, inner, pieces = place
+    start = column_tile * tile_columns
+    if WIDE_PLANES:
+        plane = start // inner
+        in_plane = (plane + 1) * inner - start
         partials += (row_tile * (width // inner) + plane) * pieces
-        own = tl.sum(tl.where(column < next_plane, by_column, 0.0))
-        tl.store(partials + (column_tile - plane * inner // columns), own)
-        rest = tl.sum(tl.where(column < next_plane, 0.0, by_column))
-        tl.store(
-            partials + pieces, rest, next_plane < tl.minimum((column_tile + 1) * columns, width)
-        )
+        own = tl.sum(tl.where(offset < in_plane, sums, 0.0))
+        tl.store(partials + (column_tile - plane * inner // tile_columns), own)
+        if in_plane < tl.minimum(tile_columns, width - start):
+            tl.store(partials + pieces, tl.sum(tl.where(offset < in_plane, 0.0, sums)))
     else:
+        by_column = tl.sum(tl.reshape(sums, (sums.shape[0] * 8 // COLUMNS, COLUMNS)), 0)
+        column = start + tl.arange(0, COLUMNS)
         tl.store(partials + (row_tile * width + column), by_column, column < width)
 
 
 _SIZES = (
-    *("size", "channels", "inner", "row", "width", "tile_rows", "column_tiles", "pieces"),
-    *("partials_size", "center_stride", "bias_stride", "drop_below"),
+    *("size", "channels", "inner", "row", "width", "tile_columns", "tile_rows", "column_tiles"),
+    *("steps", "stride", "pieces", "partials_size", "center_stride", "bias_stride", "drop_below"),
     *("input_gap", "residual_gap", "gate_gap", "grad_gap", "output_gap", "grad_gate_gap"),
+    "ragged_tile",
 )
 
 
@@ -287,11 +313,15 @@ def elementwise_kernel(
     inner: tl.int64,
     row: tl.int64,
     width: tl.int64,
+    tile_columns: tl.int64,
     tile_rows: tl.int32,
     column_tiles: tl.int32,
+    steps: tl.int32,
+    stride: tl.int64,
     partials: tl.tensor,
     partials_size: tl.int64,
     pieces: tl.int64,
+    ragged_tile: tl.int32,
     PASS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -299,16 +329,25 @@ def elementwise_kernel(
     FORMS: tl.constexpr,
     HAS_ROWS: tl.constexpr,
     UNIT: tl.constexpr,
-    BY_PLANE: tl.constexpr,
+    WIDE_PLANES: tl.constexpr,
     DTYPE: tl.constexpr,
-    ROWS: tl.constexpr,
+    STEPS_AT_ONCE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """UNIT is 8 if no pack is cut short or holds a gap, and otherwise 1."""
+    """UNIT is 8 if no pack is cut short or holds a gap, and otherwise 1.
+
+    Unless it is negative, `ragged_tile` is the one tile that needs UNIT = 1, and is run apart.
+    """
+    tile = tl.program_id(0)
+    if UNIT == 1:
+        tile += tl.maximum(ragged_tile, 0)
+    elif tile == ragged_tile:
+        return
     wide: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
     narrow: tl.constexpr = DTYPE.primitive_bitwidth == 16
     # Dividing and multiplying shows the compiler the alignment that 16-byte accesses need.
-    size, width = size // UNIT * UNIT, width // UNIT * UNIT
+    size, stride = size // UNIT * UNIT, stride // UNIT * UNIT
+    even_width = width // UNIT * UNIT
     gaps = (
         input_gap // UNIT * UNIT,
         residual_gap // UNIT * UNIT,
@@ -328,13 +367,14 @@ def elementwise_kernel(
     )
     key = 0 if seed is None else tl.load(seed)
 
-    row_tile = (tl.program_id(0) // column_tiles).to(tl.int64)
-    column_tile = (tl.program_id(0) % column_tiles).to(tl.int64)
-    lane = tl.arange(0, 8)[None, None, :]
-    pack = column_tile * COLUMNS + 8 * tl.arange(0, COLUMNS // 8)[None, :, None]
-    column = pack + lane
-    checked = pack if UNIT == 8 else column
-    channel = column // inner % channels
+    row_tile = (tile // column_tiles).to(tl.int64)
+    column_tile = (tile % column_tiles).to(tl.int64)
+    start = column_tile * (tile_columns // 8) * 8
+    packs = tl.arange(0, STEPS_AT_ONCE * COLUMNS // 8)[:, None]
+    lane = tl.arange(0, 8)[None, :]
+    pack = packs % (COLUMNS // 8) * 8
+    checked = pack if UNIT == 8 else pack + lane
+    channel = _channels(start, pack + lane, inner, channels, WIDE_PLANES)
     tables = (
         _load_table(center, channel * center_stride),
         _load_table(scale, channel),
@@ -342,26 +382,19 @@ def elementwise_kernel(
         _load_table(grad_tilt, channel),
         _load_table(grad_shift, channel),
     )
-    gaps_in_row = checked // row if HAS_ROWS else 0
+    gaps_in_row = (start + checked) // row if HAS_ROWS else 0
     gaps_per_row = width // row if HAS_ROWS else 0
 
-    sums = tl.zeros((ROWS, COLUMNS // 8, 8), tl.float64 if PASS == MOMENTS else wide)
+    sums = tl.zeros((packs.shape[0], 8), tl.float64 if PASS == MOMENTS else wide)
     second_sums = sums
-    for step in range(0, tile_rows, ROWS):
-        in_tile = step + tl.arange(0, ROWS)[:, None, None]
-        matrix_row = row_tile * tile_rows + in_tile
-        left = tl.where(in_tile < tile_rows, tl.minimum(width, size - matrix_row * width), 0)
+    for first_step in range(0, steps, STEPS_AT_ONCE):
+        step = first_step + packs // (COLUMNS // 8)
+        step_start = row_tile * tile_rows * even_width + start + step * stride
+        left = tl.minimum(tl.minimum(even_width - start, COLUMNS), size - step_start)
+        left = tl.where(step < steps, tl.maximum(left, 0), 0).to(tl.int32)
         live = tl.broadcast_to(checked < left, sums.shape)
-        first = matrix_row * width + pack
-        io = (
-            pointers,
-            gaps,
-            first,
-            lane,
-            matrix_row * gaps_per_row + gaps_in_row,
-            live,
-            pack < left,
-        )
+        gaps_before = (row_tile * tile_rows + step) * gaps_per_row + gaps_in_row
+        io = (pointers, gaps, step_start + pack, lane, gaps_before, live, pack < left)
         if PASS == FORWARD:
             _forward(
                 io, tables, (passed, positive), scalars, key, drop_below,
@@ -387,7 +420,8 @@ def elementwise_kernel(
             second_sums += tl.where(live, second_term, 0.0)
 
     if partials is not None:
-        place = (row_tile, column_tile, width, inner, pieces)
-        _write_sums(partials, sums, column, place, BY_PLANE)
+        place = (row_tile, column_tile, tile_columns, width, inner, pieces)
+        _write_sums(partials, sums, pack + lane, place, WIDE_PLANES, COLUMNS)
         if PASS == MOMENTS or WITH_NORM & FEATURES:
-            _write_sums(partials + partials_size, second_sums, column, place, BY_PLANE)
+            partials += partials_size
+            _write_sums(partials, second_sums, pack + lane, place, WIDE_PLANES, COLUMNS)

@@ -136,12 +136,12 @@ def step_form(straight_through: bool) -> Activation:
 
 
 # Keyed by exact type, as a subclass may compute anything. fused_act.nn adds its own modules.
-MODULES: dict[type[nn.Module], Callable[[Any], Activation]] = {
+MODULES: dict[type[nn.Module], Callable[[Any], Activation | None]] = {
     nn.Identity: lambda _: NAMED["identity"],
     nn.ReLU: lambda _: NAMED["relu"],
     nn.Threshold: lambda module: Activation("threshold", module.threshold, module.value),
     nn.LeakyReLU: lambda module: Activation("leaky_relu", module.negative_slope),
-    nn.ReLU6: lambda _: NAMED["relu6"],
+    nn.ReLU6: lambda module: NAMED["relu6"] if (module.min_val, module.max_val) == (0, 6) else None,
     nn.Sigmoid: lambda _: NAMED["sigmoid"],
     nn.Tanh: lambda _: NAMED["tanh"],
     nn.ELU: lambda module: Activation("elu", module.alpha, 1.0),

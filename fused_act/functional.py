@@ -21,11 +21,16 @@ from .activations import NAMED, Activation, gelu_form, resolve, step_form
 from .chain import Chain, Fusion
 from .routing import activate
 
+_KEYWORDS = Fusion.__optional_keys__
+
 
 def _fused(activation: Activation, input: Tensor, inplace: bool, fusion: Fusion) -> Tensor:
-    if fusion:
-        return activate(activation, input, inplace, Chain(**fusion))
-    return activate(activation, input, inplace)
+    if not fusion:
+        return activate(activation, input, inplace)
+    if not _KEYWORDS.issuperset(fusion):
+        unknown = min(fusion.keys() - _KEYWORDS)
+        raise TypeError(f"{activation.name}() got an unexpected keyword argument {unknown!r}")
+    return activate(activation, input, inplace, Chain(**fusion))
 
 
 def identity(input: Tensor, inplace: bool = False, **fusion: Unpack[Fusion]) -> Tensor:

@@ -39,8 +39,10 @@ class Threshold(nn.Threshold):
 
 class ReLU6(nn.ReLU6):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            return F.relu6(input, self.inplace)
+        if torch.jit.is_scripting():  # noqa: SIM114
+            return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
+        elif self.min_val != 0 or self.max_val != 6:
+            return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
         else:
             return functional.relu6(input, self.inplace)
 
@@ -226,8 +228,11 @@ class BatchNormAct(nn.modules.batchnorm._NormBase):
         dtype: torch.dtype | None = None,
         *,
         activation: str | nn.Module = "relu",
+        **options: bool,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
+        )
         resolve(activation)
         self.activation = activation
 

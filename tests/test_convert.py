@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import random
+import types
 from pathlib import Path
 
 import pytest
@@ -271,3 +272,71 @@ def test_a_norm_keeps_torchs_strides_and_dimension_check():
     assert_same(model, original, torch.randn(3, 5, 4, dtype=torch.float64).transpose(1, 2))
     with pytest.raises(ValueError, match="expected 2D or 3D input"):
         model(torch.randn(2, 4, 2, 2, dtype=torch.float64))
+
+
+def test_a_sequential_subclass_that_calls_super(x):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            x += super().forward(x)
+            return F.relu(x)
+
+    layers = (nn.Tanh(), nn.Dropout(1.0), nn.Linear(6, 6), nn.SiLU())
+    model, original = converted_pair(Residual(*layers), x)
+    assert_same(model, original, x)
+    assert fusions(model, x) == ["tanh dropout", "bias silu", "relu"]
+
+
+def test_unusual_stock_modules(x):
+    model = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU6())
+    model[0].bias = nn.Parameter(torch.randn(1, 6))
+    model[3].max_val = 0.1
+    assert_same(*converted_pair(model), x)
+    greyscale = torch.randn(2, 5, 5, 1, dtype=torch.float64).permute(0, 3, 1, 2)
+    model, original = converted_pair(
+        nn.Sequential(nn.BatchNorm2d(1), nn.ReLU(), nn.Conv2d(1, 4, 3))
+    )
+    assert model(greyscale).stride() == original(greyscale).stride()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_verification_undoes_what_forward_does(x):
+    class Restless(Net):
+        def __init__(self):
+            super().__init__()
+            self.scripted = torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.ReLU()).double())
+            self.register_buffer("expanded", torch.arange(4.0).expand(3, 4))
+            self.register_buffer("growing", torch.empty(0))
+            self.average = nn.Parameter(torch.zeros(()), requires_grad=False)
+            self.step, self.history, self.generator = torch.zeros(()), [], torch.Generator()
+
+        def forward(self, x, cache):
+            self.step += 1
+            self.average.data += 1
+            self.growing.resize_(len(self.growing) + 1).zero_()
+            self.history.append(torch.rand(1, generator=self.generator))
+            cache.seen = x.numpy()
+            return self.act(self.fc(self.scripted(x)))
+
+    model, cache = Restless().double(), types.SimpleNamespace()
+    model.expanded = torch.arange(4.0).expand(3, 4)
+    state = model.generator.get_state()
+    with torch.no_grad():
+        fused_act.convert(model, x, cache)
+    assert (model.step, model.average, len(model.growing), model.history) == (0, 0, 0, [])
+    assert torch.equal(model.generator.get_state(), state)
+    assert not vars(cache)
+    assert fusions(model, x, cache=cache) == ["bias leaky_relu"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript(x):
+    model, original = converted_pair(nn.Sequential(nn.Linear(6, 6), nn.ReLU()))
+    torch.testing.assert_close(torch.jit.script(model)(x), original(x))
+
+
+def test_a_wrapper_around_forward_survives(pair, x):
+    model, original = pair
+    model.inner = model.forward
+    model.forward = types.MethodType(lambda self, x: -self.inner(x), model)
+    for wrapped in (copy.deepcopy(model.eval()), fused_act.revert(model)):
+        torch.testing.assert_close(wrapped(x), -original.eval()(x))

@@ -20,6 +20,7 @@ class Block(nn.Module):
         self.norm = nn.BatchNorm1d(6)
         self.relu, self.relu_, self.silu = nn.ReLU(), nn.ReLU(inplace=True), nn.SiLU()
         self.layers = nn.ModuleList([nn.Linear(6, 6), nn.Tanh()])
+        self.stack = nn.ModuleList(nn.Linear(6, 6) for _ in range(3))
         self.drop = nn.Dropout(0.0)
         self.bias = nn.Parameter(torch.randn(6))
         self.scale = 1.5
@@ -27,6 +28,9 @@ class Block(nn.Module):
 
     def doubled_in_place(self, x):
         return x.mul_(2)
+
+    def normalized(self, x):
+        return self.norm(x)
 
     def helper(self, x):
         return self.relu(self.fc(x))
@@ -163,11 +167,54 @@ def code_in_between_that_changes_the_input(self, x, y):
     return F.relu(x) * self.doubled_in_place(x).detach()
 
 
-@fuses(explains="changed in place later")
-def an_operand_that_is_changed_afterwards(self, x, y):
-    out = torch.sigmoid(x) * self.scale
-    x.add_(1)
+@fuses("sigmoid gain", "tanh sigmoid_gate", "bias gelu", "norm residual silu")
+def operands_that_are_changed_afterwards(self, x, y):
+    out = torch.sigmoid(x) * self.scale - x.tanh() * y.sigmoid() - F.gelu(x + self.bias)
+    out = out - self.silu(self.norm(self.fc(out)) + y)
+    x += out
+    y += out
     return out
+
+
+@fuses("bias relu", "bias relu", "bias relu", "bias tanh")
+def layers_from_a_list(self, x, y):
+    for index, layer in enumerate(self.stack[:2]):
+        x = F.relu(layer(x)) - index
+    last = len(self.stack) - 1
+    return torch.tanh(self.stack[-1](F.relu(self.stack[last](x))))
+
+
+@fuses("bias relu", "relu", "relu")
+def values_that_a_loop_reads(self, x, y):
+    hidden = F.relu(self.fc(x))
+    for _ in range(3):
+        y = y - self.drop(hidden)
+    again = self.fc(x)
+    for _ in range(2):
+        y = y - F.relu(again)
+    return y
+
+
+@fuses()
+def a_norm_whose_reader_may_not_run(self, x, y):
+    hidden = self.norm(self.fc(x))
+    if not self.training:
+        return F.relu(hidden)
+    return F.relu(y)
+
+
+@fuses("relu", explains="may use its running statistics")
+def a_norm_whose_statistics_are_read_in_between(self, x, y):
+    hidden = self.norm(self.fc(x))
+    mean = self.norm.running_mean.clone()
+    return F.relu(hidden) - mean
+
+
+@fuses("relu", explains="may use its running statistics")
+def a_norm_that_a_helper_calls_in_between(self, x, y):
+    hidden = self.norm(self.fc(x))
+    other = self.normalized(y)
+    return F.relu(hidden) - other
 
 
 @fuses("gelu", explains="backward would keep both addends")
@@ -193,7 +240,7 @@ def a_cast_that_depends_on_the_dtype(self, x, y):
     return x
 
 
-@fuses(explains="self.norm is called again")
+@fuses(explains="may use its running statistics")
 def a_norm_that_is_called_again_in_between(self, x, y):
     first = self.norm(self.fc(x))
     second = self.norm(y).detach()

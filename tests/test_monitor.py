@@ -8,6 +8,7 @@ import torch
 from support.models import fused_calls
 from support.table import each
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fused_act
@@ -127,6 +128,7 @@ def test_the_unit_dimension_follows_the_layer_before(converted):
     for layer, shape, units in (
         (nn.Conv1d(3, 5, 1), (4, 3, 7), 5),
         (nn.Conv2d(3, 5, 1), (4, 3, 7, 7), 5),
+        (nn.Conv2d(3, 5, 1), (3, 7, 7), 5),
         (nn.Linear(3, 6), (4, 7, 3), 6),
         (nn.Linear(3, 6), (4, 7, 7, 3), 6),
     ):
@@ -258,3 +260,36 @@ def test_plot(tmp_path):
         layer.grad_rms for layer in health.report().layers.values()
     ]
     assert len(bottom.patches) == 12
+
+
+class SharedActivation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.act = nn.Linear(32, 32), nn.Linear(32, 32), nn.ReLU()
+
+    def forward(self, x):
+        return self.act(self.second(self.act(self.first(x))))
+
+
+@each_form
+def test_call_sites_stay_apart_when_forward_is_called_directly(converted):
+    model, x = SharedActivation(), torch.randn(64, 32)
+    model.second.bias.data[:] = -100
+    if converted:
+        fused_act.convert(model, x)
+    with fused_act.monitor(model) as health:
+        model.forward(x)
+        for _ in range(3):
+            model.forward(x)
+    assert list(health.report().layers) == ["act", "act#2"]
+    assert problems(health) == {"act#2": {"dying"}}
+
+
+def test_gradients_are_sampled_from_the_passes_that_have_one():
+    model, x = mlp(nn.Tanh, 1), torch.randn(4, 32, requires_grad=True)
+    with fused_act.monitor(model) as health:
+        torch.autograd.functional.jacobian(model, x, vectorize=True)
+        traced = make_fx(model)(x)
+        model(x).sum().backward()
+    assert health.report().layers["1"].grad_rms > 0
+    assert traced.code == make_fx(model)(x).code

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..nn import DROP_INS
@@ -16,7 +17,14 @@ from .watchers import has_hooks
 Model = TypeVar("Model", bound=nn.Module)
 
 _KNOWN_PACKAGES = ("torch", "torchvision", "transformers")
-_COPY_PROTOCOLS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__copy__", "__deepcopy__")
+_COPY_PROTOCOLS = (
+    "__reduce__",
+    "__reduce_ex__",
+    "__getnewargs__",
+    "__copy__",
+    "__deepcopy__",
+    "__prepare_scriptable__",
+)
 _TORCHS = {ours: theirs for theirs, ours in DROP_INS.items()}
 
 
@@ -113,7 +121,7 @@ def _parents(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules that may call activations, which leaves out the building blocks themselves."""
     for path, module in model.named_modules():
         is_block = _package(type(module)) in ("torch", "fused_act") and not module._modules
-        if not is_block and role_of(module) is None:
+        if not (is_block or isinstance(module, torch.jit.ScriptModule)) and role_of(module) is None:
             yield path, module
 
 
@@ -191,8 +199,10 @@ def _verify(
 
     def objection(module: nn.Module, plan: Plan, site: Site) -> str | None:
         trial = trials[id(module)][site.key]
-        if trial.objection or _is_known(module, plan):
-            return trial.objection
+        if trial.differs:
+            return "its fused result differs on the example inputs"
+        if _is_known(module, plan):
+            return None
         return problem or (None if trial.reached else "the example inputs do not reach it")
 
     return {(id(module), site.key): objection(module, plan, site) for module, plan, site in fusible}

@@ -1,6 +1,7 @@
 """One module's conversion, kept in its instance attributes. Its class is never touched."""
 
 import ast
+import copy
 import copyreg
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -11,9 +12,10 @@ from torch import nn
 
 from ..extension import native
 from .links import Link
+from .methods import MethodSites
 from .pending import force
 from .rewriting import Source, Unreadable
-from .sites import MethodSites, SequentialSites, Site
+from .sites import SequentialSites, Site
 
 FORMAT_VERSION = 1
 _ATTRIBUTE = "_fused_act"
@@ -26,6 +28,8 @@ class Plan(NamedTuple):
     sites: list[Site]
     source: Source | None
     problem: str | None = None
+    delegations: tuple[ast.Call, ...] = ()
+    """Its calls to `Sequential.forward` through `super`."""
 
 
 def plans(module: nn.Module) -> Iterator[Plan]:
@@ -50,7 +54,24 @@ def plans(module: nn.Module) -> Iterator[Plan]:
                 )
                 if is_own and node.attr not in names and _is_method(type(module), node.attr):
                     names.append(node.attr)
-        yield Plan(name, MethodSites(source.tree, namespace).sites, source)
+        sites = MethodSites(source.tree, namespace).sites
+        delegations = tuple(_calls_to_sequential(module, name, source, namespace))
+        if delegations and isinstance(module, nn.Sequential):
+            sites += SequentialSites(module).sites
+        yield Plan(name, sites, source, None, delegations)
+
+
+def _calls_to_sequential(
+    module: nn.Module, method: str, source: Source, namespace: dict[str, Any]
+) -> Iterator[ast.Call]:
+    owner = namespace.get("__class__")
+    if not (isinstance(owner, type) and isinstance(module, owner) and method == "forward"):
+        return
+    if getattr(super(owner, module).forward, "__func__", None) is nn.Sequential.forward:  # type: ignore[arg-type]
+        spellings = ("super().forward", f"super({owner.__name__}, self).forward")
+        for node in ast.walk(source.tree):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in spellings:
+                yield node
 
 
 def _is_method(kind: type, name: str) -> bool:
@@ -106,10 +127,12 @@ class Conversion:
         }
         if plan is None or not links:
             return _Compiled(None, original)
+        by_index = tuple(links.pop(index, None) for index in range(len(module._modules)))
+        run_sequential = functools.partial(_run_sequential, by_index)
         if plan.source is None:
-            by_index = tuple(map(links.get, range(len(module._modules))))
-            return _Compiled(original, functools.partial(_run_sequential, by_index))
-        return _Compiled(original, plan.source.rewritten(links))
+            return _Compiled(original, run_sequential)
+        delegations = dict.fromkeys(plan.delegations, run_sequential)
+        return _Compiled(original, plan.source.rewritten({**links, **delegations}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (FORMAT_VERSION, self.accepted, self.refused, self.swapped)
@@ -175,14 +198,27 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
+def _for_torchscript(module: nn.Module) -> nn.Module:
+    """TorchScript reads the class's own source, and rebinds the children of what it is given."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    detach(twin)
+    return twin
+
+
 _PROTOCOLS: dict[str, Callable[..., Any]] = {
     "__reduce_ex__": _reduce,
+    "__prepare_scriptable__": _for_torchscript,
     "_replicate_for_data_parallel": _replicate,
 }
 
 
 def _is_ours(name: str, value: Any) -> bool:
-    return name == _ATTRIBUTE or name in _PROTOCOLS or isinstance(value, FusedMethod)
+    return (
+        name == _ATTRIBUTE
+        or name in _PROTOCOLS
+        or (isinstance(value, FusedMethod) and value.__name__ == name)
+    )
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:

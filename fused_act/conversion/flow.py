@@ -156,9 +156,9 @@ class Flow:
             return
         if len(reads) > 1 or self._is_read_after(reader, target.id):
             self.used_elsewhere.update(dict.fromkeys(reads, step))
-        elif self._always_runs(reads[0]) and all(
-            map(_only_assigns, following[: following.index(reader)])
-        ):
+            return
+        is_direct = self._statement(reads[0]) is reader and self._always_runs(reads[0])
+        if is_direct and all(map(_only_assigns, following[: following.index(reader)])):
             self._use[step] = reads[0]
 
     def _is_read_after(self, statement: ast.stmt, name: str) -> bool:

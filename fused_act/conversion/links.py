@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import make_contiguous_strides_for
 
 from ..extension import native
 from .operations import LAYERS, NORMS, Role, read_step, role_of
@@ -26,10 +27,11 @@ class Link:
     role: Role
     position: int = 0
     """Which argument is the chain's value."""
-    next_role: Role | None = None
-    """None for the last step, which returns a tensor."""
+    is_last: bool = False
     exposed: bool = False
     """Code that may change tensors runs before the next step."""
+    keeps_bias: bool = False
+    """For a layer whose bias the next step could not take."""
     callee: Any = None
     """For operators and methods, whose source has no expression for it."""
 
@@ -44,7 +46,7 @@ class Link:
             pending = self._absorb(callee, args, kwargs)
         if pending is None:
             return callee(*map(force, args), **kwargs)
-        if self.next_role is None or pending.overwrites:
+        if self.is_last or pending.overwrites:
             return pending.force()
         if self.exposed and pending.borrows:
             return self.start(pending.force(), owned=True)
@@ -95,7 +97,9 @@ class Link:
             return None
         for observer in observers():
             observer.passed_over(layer)
-        if layer.bias is None or self.next_role is Role.NORM or not bias_is_worth_moving(layer, x):
+        width = layer.out_features if type(layer) is nn.Linear else layer.out_channels
+        is_movable = layer.bias is not None and layer.bias.shape == (width,) and not self.keeps_bias
+        if not (is_movable and bias_is_worth_moving(layer, x)):
             return self.start(layer.forward(x), owned=True)
         without_bias, dim = LAYERS[type(layer)]
         pending = self.start(without_bias(layer, x), owned=True)
@@ -133,7 +137,8 @@ class Link:
         if pending.gate is not None or not self._fits(pending.input, other):
             return False
         pending.gate, pending.sigmoid_gate = other, sigmoid is not None
-        pending.gate_module = sigmoid.module if sigmoid else None
+        if sigmoid is not None:
+            pending.gate_module, pending.owns_gate = sigmoid.module, sigmoid.owned
         return True
 
     def _absorb_clamp(self, pending: Pending, limits: Any) -> bool:
@@ -173,7 +178,10 @@ def _absorb_norm(pending: Pending, norm: Any) -> Pending | None:
     if x.dim() not in _NORM_DIMENSIONS[type(norm)] or pending.bias is not None:
         return None
     # For other layouts, torch's output would not have the input's strides.
-    if not (x.is_contiguous() or (x.dim() > 3 and x.movedim(1, -1).is_contiguous())):
+    if x.is_contiguous():
+        if x.stride() != make_contiguous_strides_for(x.shape):
+            return None
+    elif x.dim() < 4 or not x.movedim(1, -1).is_contiguous():
         return None
     for observer in observers():
         observer.passed_over(norm)

@@ -2,7 +2,8 @@
 
 import enum
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +100,7 @@ def _without_parameters(activation: Activation) -> Callable[..., Any]:
 
 
 SPELLINGS = _spellings()
+_FUNCTIONS = (Method, FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -141,7 +143,7 @@ def role_of(callee: Any) -> Role | None:
 
 
 def spelling_of(callee: Any) -> Spelling | None:
-    return SPELLINGS.get(callee) if isinstance(callee, Hashable) else None
+    return SPELLINGS.get(callee) if isinstance(callee, _FUNCTIONS) else None
 
 
 def read_step(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool] | None:

@@ -12,6 +12,8 @@ from ..nn import run_batch_norm
 from ..routing import activate, widened_by_autocast
 from .watchers import observers
 
+_SAVE_THEIR_INPUT = ("elu", "selu", "gelu", "gelu_tanh", "silu", "softplus")
+
 
 class Pending:
     """It absorbs steps in the order of the formula, and `force` computes those so far."""
@@ -27,6 +29,7 @@ class Pending:
     gate: Tensor | None = None
     sigmoid_gate = False
     gate_module: nn.Module | None = None
+    owns_gate = False
     gain = 1.0
     clamp: float | None = None
     dropout = 0.0
@@ -67,6 +70,8 @@ class Pending:
         tokens = [
             (observer, token) for observer in observers() for token in self._announce(observer)
         ]
+        if torch.is_grad_enabled():
+            self._copy_what_only_we_would_save()
         if self.norm is not None:
             output = run_batch_norm(self.norm, self.input, self.activation, self.residual)
         else:
@@ -81,6 +86,36 @@ class Pending:
         for observer, token in tokens:
             observer.after_fused(token, output)
         return output
+
+    def _copy_what_only_we_would_save(self) -> None:
+        """The original steps let the model change such a tensor later, and so must the chain."""
+        assert self.activation is not None
+        name = self.activation.name
+        if ROWS[name].active is not None:
+            saves_operands = self.gate is not None
+        else:
+            saves_operands = (
+                name not in ("sigmoid", "tanh") or self.has_tail or self.norm is not None
+            )
+        operands = (self.input, self.bias, self.residual, self.gate)
+        differentiated = [t is not None and t.requires_grad for t in operands]
+        if (
+            not saves_operands
+            or self.overwrites
+            or not (any(differentiated) or self.norm is not None)
+        ):
+            return
+        is_direct = self.bias is None and self.residual is None and differentiated[0]
+        if not (self.owned or self.norm is not None or (is_direct and name in _SAVE_THEIR_INPUT)):
+            self.input = self.input.clone()
+        if self.residual is not None:
+            self.residual = self.residual.clone()
+        if (
+            self.gate is not None
+            and not self.owns_gate
+            and (self.sigmoid_gate or not any(differentiated[:3]))
+        ):
+            self.gate = self.gate.clone()
 
     def _can_reuse_input(self) -> bool:
         """Writing over it spares an allocation, unless backward would need a copy."""

@@ -9,7 +9,7 @@ import dis
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -47,11 +47,10 @@ class Source:
         names.update(inspect.getclosurevars(self.function).nonlocals)
         return {**names, code.co_varnames[0]: owner} if code.co_argcount else names
 
-    def rewritten(self, links: dict[Any, Link]) -> FunctionType:
+    def rewritten(self, links: dict[Any, Callable[..., Any]]) -> FunctionType:
         """The links come in as the default of an added keyword. The tree is used up."""
-        _Redirect({node: (i, link) for i, (node, link) in enumerate(links.items())}).visit(
-            self.tree
-        )
+        numbered = {node: (index, link) for index, (node, link) in enumerate(links.items())}
+        _Redirect(numbered, self.function.__code__.co_varnames[0]).visit(self.tree)
         self.tree.args.kwonlyargs.append(ast.arg(_LINKS))
         self.tree.args.kw_defaults.append(None)
         old = self.function
@@ -65,7 +64,8 @@ class Source:
 
 
 class _Redirect(ast.NodeTransformer):
-    def __init__(self, links: dict[Any, tuple[int, Link]]) -> None:
+    def __init__(self, links: dict[Any, tuple[int, Callable[..., Any]]], self_name: str) -> None:
+        self._self_name = self_name
         self._links = links
 
     def visit(self, node: Any) -> Any:
@@ -76,6 +76,9 @@ class _Redirect(ast.NodeTransformer):
         target: ast.expr = ast.Subscript(
             ast.Name(_LINKS, ast.Load()), ast.Constant(index), ast.Load()
         )
+        if not isinstance(link, Link):  # It stands for a method of the module.
+            arguments = [ast.Name(self._self_name, ast.Load()), *node.args]
+            return ast.copy_location(ast.Call(target, arguments, node.keywords), node)
         if link.callee is not None:
             target = ast.Attribute(target, "apply", ast.Load())
         if isinstance(node, ast.AugAssign):

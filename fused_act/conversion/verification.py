@@ -1,54 +1,31 @@
-"""Runs a model on its example inputs with and without the conversion, and leaves no trace."""
+"""Runs a model on its example inputs with and without the conversion."""
 
-import contextlib
 import copy
 import dataclasses
-import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
-from ..activations import ROWS
 from .links import Link
 from .operations import Role
 from .pending import Pending, force
+from .snapshot import state_restored
 
 
-@contextlib.contextmanager
-def _state_restored(model: nn.Module) -> Iterator[None]:
-    """Buffers, attributes and the random generators."""
-    attributes = [(m, dict(m.__dict__), dict(m._buffers)) for m in model.modules()]
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
-    numpy = sys.modules.get("numpy")
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
-        for buffer, value in values:
-            buffer.data.copy_(value)  # Through `data`, so that a pending backward stays valid.
-        for module, own, buffers in attributes:
-            for current, saved in ((module.__dict__, own), (module._buffers, buffers)):
-                current.clear()
-                current.update(saved)
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
+def _own_copy(argument: Any) -> Any:
+    """The model may change its arguments: a tensor in place, or a cache by filling it."""
+    if isinstance(argument, Tensor):
+        return argument.detach().requires_grad_(argument.requires_grad).clone()
+    return argument if callable(argument) else copy.deepcopy(argument)
 
 
 def results(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Every tensor that one call returns or leaves in a buffer or an argument."""
-    with torch.inference_mode(False), torch.enable_grad(), _state_restored(model):
-        args, kwargs = tree_map_only(Tensor, _own_copy, (args, kwargs))
+    args, kwargs = tree_map(_own_copy, (args, kwargs))
+    with state_restored(model):
         found = tree_leaves((model(*args, **kwargs), args, kwargs, list(model.buffers())))
         return [leaf.detach().clone() for leaf in found if isinstance(leaf, Tensor)]
 
@@ -88,15 +65,6 @@ class Trial:
     def __init__(self) -> None:
         self.reached = False
         self.differs = False
-        self.saved: list[tuple[Tensor, int]] = []
-
-    @property
-    def objection(self) -> str | None:
-        if self.differs:
-            return "its fused result differs on the example inputs"
-        if any(tensor._version != version for tensor, version in self.saved):
-            return "an operand that backward would need is changed in place later"
-        return None
 
     def watch(self, link: Link) -> Link:
         return _TrialLink(**vars(link), trial=self)
@@ -119,22 +87,10 @@ class _TrialPending(Pending):
             if role is not Role.DROPOUT:
                 value = step(value)
         self.trial.differs |= not agree(fused, value.detach())
-        if self._saves_operands():
-            borrowed = None if self.owned or self.overwrites else self.input
-            operands = (borrowed, self.residual, self.gate)
-            self.trial.saved += [(t, t._version) for t in operands if t is not None]
         for role, step in self.steps:
             if role is Role.DROPOUT:
                 value = step(value)
         return value
-
-    def _saves_operands(self) -> bool:
-        if self.activation is None:
-            return False
-        if ROWS[self.activation.name].active is not None:
-            return self.gate is not None
-        saves_output = self.activation.name in ("sigmoid", "tanh") and not self.has_tail
-        return self.norm is not None or not saves_output
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -57,7 +57,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.layers:
-            return "No activation module ran while the monitor was on."
+            return "No activation module was seen. Compiled and traced code is not watched."
         width = max(map(len, ("layer", *self.layers))) + 2
         kind = max(
             len(name) for name in ("activation", *(row.activation for row in self.layers.values()))

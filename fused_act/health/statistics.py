@@ -16,7 +16,7 @@ class Statistics:
         self.units_vary = False
         self.outputs_per_unit = 0
         self.calls = 0
-        self.calls_with_grad = 0
+        self.calls_until_gradient = 0
         self.flat: Tensor | int = 0
         self.stuck: Tensor | int = 0
         self.sampled = 0

@@ -1,7 +1,5 @@
 """Watches a model's activations through global hooks, so that the model itself is not changed."""
 
-import threading
-from collections import Counter
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any, NamedTuple
@@ -17,6 +15,7 @@ from ..chain import Chain
 from ..conversion.watchers import Observer
 from . import fused
 from .plot import plot
+from .progress import Progress
 from .report import Report, diagnose
 from .statistics import Statistics
 
@@ -35,17 +34,6 @@ class _Call(NamedTuple):
     tail_slope: Tensor | None = None
 
 
-class _Progress(threading.local):
-    """Where a thread is in the model."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self.calls: Counter[str] = Counter()
-        self.last_layer: nn.Module | None = None
-        self.random_state: Tensor | None = None
-        """From before the `BiasAct` that is running."""
-
-
 class Monitor(Observer):
     def __init__(
         self, model: nn.Module, every: int, unit_dim: int | Mapping[str, int] | None
@@ -62,13 +50,13 @@ class Monitor(Observer):
         self._every = every
         self._unit_dim = unit_dim
         self._rows: dict[str, Statistics] = {}
-        self._progress = _Progress()
+        self._progress = Progress()
         self._handles: list[Any] = []
 
     def __enter__(self) -> "Monitor":
         if self._handles:
             raise RuntimeError("this monitor is already on")
-        self._progress = _Progress()
+        self._progress = Progress()
         self._handles = [
             modules.register_module_forward_pre_hook(self._enter_module),
             modules.register_module_forward_hook(self, with_kwargs=True, always_call=True),
@@ -94,15 +82,18 @@ class Monitor(Observer):
         return plot(self.report(), path)
 
     def _watches(self, module: nn.Module) -> bool:
-        """Not under a compiler, and not while a checkpoint is recomputed."""
+        """Not under a compiler or a tracer, and not while a checkpoint is recomputed."""
         if torch.compiler.is_compiling() or id(module.__dict__) not in self._paths:
             return False
-        return torch._C._current_graph_task_id() == -1
+        is_traced = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+        return not is_traced and torch._C._current_graph_task_id() == -1
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if self._watches(module):
-            if self._progress.depth == 0:
-                self._progress.calls.clear()
+            if module.__dict__ is self._modules[0].__dict__ and self._progress.depth == 0:
+                self._progress.start_pass()
+            elif self._progress.depth == 0:
+                self._progress.note_outer_call(module, self._paths)
             self._progress.depth += 1
             if isinstance(module, fused_nn.BiasAct) and module.dropout and not module.bias.is_meta:
                 self._progress.random_state = fused.generator_of(module.bias.device).get_state()
@@ -116,7 +107,7 @@ class Monitor(Observer):
         if len(rest) == 2 and type(rest[1]) is Tensor:
             kwargs, output = rest
             if found := _activation_in(module, args, kwargs, output):
-                self.after_fused(self.before_fused(module, *found), output)
+                self.after_fused(self._announce(module, *found), output)
         self._progress.random_state = None
 
     def passed_over(self, layer: nn.Module) -> None:
@@ -126,7 +117,16 @@ class Monitor(Observer):
     def before_fused(
         self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
     ) -> _Call | None:
-        if not self._watches(module) or input.numel() == 0 or not _is_plain(input):
+        if not self._watches(module):
+            return None
+        if self._progress.depth == 0:
+            self._progress.note_outer_call(module, self._paths)
+        return self._announce(module, activation, input, chain)
+
+    def _announce(
+        self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
+    ) -> _Call | None:
+        if input.numel() == 0 or not _is_plain(input):
             return None
         path = self._paths[id(module.__dict__)]
         self._progress.calls[path] += 1
@@ -139,11 +139,11 @@ class Monitor(Observer):
             row,
             self._choose_unit_dim(path, input, chain),
             samples_output=row.calls % self._every == 0,
-            samples_gradient=torch.is_grad_enabled() and row.calls_with_grad % self._every == 0,
+            samples_gradient=torch.is_grad_enabled() and row.calls_until_gradient <= 0,
             has_tail=not fused.tail_of(chain).is_empty,
         )
         row.calls += 1
-        row.calls_with_grad += torch.is_grad_enabled()
+        row.calls_until_gradient -= torch.is_grad_enabled()
         is_needed = (
             call.samples_output or call.samples_gradient or row.curve.fires_above is not None
         )
@@ -165,6 +165,7 @@ class Monitor(Observer):
 
         def note_gradient(grad: Tensor | None) -> None:
             if self._handles and grad is not None and _is_plain(grad):
+                token.row.calls_until_gradient = self._every - 1
                 slope = token.tail_slope
                 token.row.add_gradient(grad.detach() if slope is None else grad.detach() * slope)
 
@@ -182,6 +183,12 @@ class Monitor(Observer):
             return chosen
         if chain.bias is not None:
             return chain.bias_dim
+        if (
+            isinstance(layer, nn.modules.conv._ConvNd)
+            and dims > 2
+            and dims == len(layer.kernel_size) + 1
+        ):
+            return 0
         if dims <= 2 or isinstance(layer, _FEATURES_LAST):
             return -1
         return 1 if dims > 3 or layer is not None else -1
@@ -196,7 +203,10 @@ def _measure(call: _Call, output: Tensor) -> None:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Statistics of a tensor from inside a function transform could not outlive it."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    functorch = torch._C._functorch
+    is_wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
     is_strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     return is_strided and tensor.is_floating_point() and not is_wrapped
 

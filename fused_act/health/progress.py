@@ -1,0 +1,39 @@
+"""Where a thread is in the model, which tells a module's call sites apart."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Container
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Progress(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.calls: Counter[str] = Counter()
+        """Of each module, in this pass through the model."""
+        self.last_layer: nn.Module | None = None
+        self.random_state: Tensor | None = None
+        """From before the `BiasAct` that is running."""
+        self._places: set[Any] = set()
+
+    def start_pass(self) -> None:
+        self.calls.clear()
+        self._places.clear()
+
+    def note_outer_call(self, module: nn.Module, watched: Container[int]) -> None:
+        """For a call from `model.forward` or another method, whose start no hook sees.
+
+        A pass ends when a module is called again from the same place in the model's code.
+        """
+        place: list[Any] = [id(module)]
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module) and id(owner.__dict__) in watched:
+                place.append((frame.f_code, frame.f_lasti))
+        if not self._places or tuple(place) in self._places:
+            self.start_pass()
+        self._places.add(tuple(place))

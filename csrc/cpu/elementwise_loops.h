@@ -9,7 +9,7 @@
 namespace fused_act::cpu {
 namespace {
 
-template <class T>
+template <class T, bool kPrefetches>
 class RunIo {
  public:
   using Lanes = Simd<Wide<T>>;
@@ -28,14 +28,14 @@ class RunIo {
   }
 
   FA_INLINE Values load(Slot slot) const {
-    prefetch<kElements>(address(slot, 0), run_.ahead);
+    if (kPrefetches) prefetch<kElements>(address(slot, 0), run_.ahead);
     Values values;
     FA_UNROLL
     for (int i = 0; i < kVectors; ++i) values[i] = Lanes::load(address(slot, i));
     return values;
   }
   FA_INLINE void store(Slot slot, const Values& values) const {
-    prefetch<kElements>(address(slot, 0), run_.ahead);
+    if (kPrefetches) prefetch<kElements>(address(slot, 0), run_.ahead);
     FA_UNROLL
     for (int i = 0; i < kVectors; ++i) Lanes::store(address(slot, i), values[i]);
   }
@@ -81,8 +81,9 @@ class RunIo {
 
 template <class Act, class T, Pass kPass, Features kPossible>
 void pipeline_loop(const Launch& launch, const Run& run) {
-  const Pipeline<Act, RunIo<T>, kPossible> pipeline(launch.features, launch.scalars.as<Wide<T>>());
-  for (RunIo<T> io(run); !io.done(); io.advance()) {
+  using Io = RunIo<T, kPossible != kLoneFeatures>;
+  const Pipeline<Act, Io, kPossible> pipeline(launch.features, launch.scalars.as<Wide<T>>());
+  for (Io io(run); !io.done(); io.advance()) {
     if constexpr (kPass == Pass::kForward) {
       pipeline.forward(io);
     } else {

@@ -27,7 +27,7 @@ Tiling plan(const Launch& launch) {
   Tiling tiling =
       tile(launch.box, columns, narrowest_width(launch.box, kPack) <= columns ? kPack : 8);
   // Taller tiles spread the cost of the tables; small tensors still need several tiles.
-  tiling.set_tile_rows(std::clamp<int64_t>(tiling.tiles() / 64, 8, 64));
+  tiling.set_tile_rows(std::clamp<int64_t>(tiling.tiles() / 16, 8, 64));
   return tiling;
 }
 

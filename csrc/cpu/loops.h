@@ -36,8 +36,8 @@ struct SoftmaxRun {
   int64_t lines;
   int64_t length;
   int64_t stride;
-  // Wide elements, for forward: `length` for rows, and for columns that times `lines` rounded up
-  // to kShortestSoftmaxRun.
+  // Wide elements, for forward: `length` for 16-bit rows, and for columns that times `lines`
+  // rounded up to kShortestSoftmaxRun.
   void* scratch;
 };
 

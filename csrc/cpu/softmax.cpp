@@ -30,7 +30,7 @@ class SoftmaxRunner {
   void run_rows() const {
     const SoftmaxLoop loop = loops_.softmax(launch_, true);
     at::parallel_for(0, launch_.outer, grain(1), [&](int64_t begin, int64_t end) {
-      Scratch scratch(scratch_size(1));
+      Scratch scratch(sizeof(T) == 2 ? scratch_size(1) : 0);
       loop(in_place(begin * length_, end - begin, length_, scratch));
     });
   }

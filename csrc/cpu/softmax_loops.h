@@ -26,15 +26,17 @@ struct Softmax {
     for (int64_t line = 0; line < run.lines; ++line) {
       const T* x = static_cast<const T*>(run.input) + line * run.stride;
       T* y = static_cast<T*>(run.output) + line * run.stride;
-      S* exps = static_cast<S*>(run.scratch);
+      S* exps = static_cast<S*>(std::is_same_v<T, S> ? y : run.scratch);
       const V top = row_maximum(x, length);
       const V scale = 1 / row_sum(length, [&](int64_t at) FA_LAMBDA {
                         const V e = M::exp(M::load(x + at) - top);
                         M::store(exps + at, e);
                         return e;
                       });
-      each_vector(length,
-                  [&](int64_t at) FA_LAMBDA { M::store(y + at, M::load(exps + at) * scale); });
+      const V last = M::load(exps + length - kLanes);  // Before its neighbour is scaled.
+      for (int64_t at = 0; at + kLanes < length; at += kLanes)
+        M::store(y + at, M::load(exps + at) * scale);
+      M::store(y + length - kLanes, last * scale);
     }
   }
 

@@ -83,6 +83,8 @@ class TileRunner {
     each_stretch(first, box_.channels, [&](int64_t entry, int64_t count, int64_t channel) {
       if (box_.inner > 1) {
         std::fill_n(table + entry, count, S(values[channel * stride]));
+      } else if (stride == 1) {
+        std::copy_n(values + channel, count, table + entry);
       } else {
         for (int64_t i = 0; i < count; ++i) table[entry + i] = S(values[(channel + i) * stride]);
       }
@@ -115,8 +117,7 @@ class TileRunner {
     Run run;
     run.count = count;
     // The processor cannot guess where a tile's next row starts.
-    run.ahead =
-        tiling_.column_tiles > 1 && tiling_.tile_rows > 1 ? tiling_.width : 2048 / sizeof(T);
+    run.ahead = tiling_.column_tiles > 1 && tiling_.tile_rows > 1 ? tiling_.width : 0;
     T* scattered[kSlots] = {};
     for (int slot = 0; slot < kSlots; ++slot) {
       const Operand& operand = launch_.operands[slot];

@@ -46,7 +46,7 @@ def _kind(argument: Any) -> Any:
 
 
 def _start(kernel: Any, programs: int, warps: int, *arguments: Any, **constants: Any) -> None:
-    """`constants` are in the kernel's order. Triton's own look-up takes longer than most kernels."""
+    """`constants` are in the kernel's order. Triton's own look-up outlasts most kernels."""
     names = (getattr(value, "__name__", value) for value in constants.values())
     key = (kernel.__name__, warps, *map(_kind, arguments), *names)
     if (compiled := _compiled.get(key)) is not None:

@@ -20,7 +20,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def serves(activation: Activation, input: Tensor, chain: Chain) -> bool:
-    if native is None or not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+    if native is None or not torch.compiler.is_dynamo_compiling():
+        return False
+    # torch 2.11 traces `is_exporting()` as always true, and has the truth in this flag.
+    if torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True):
         return False
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
 

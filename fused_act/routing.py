@@ -70,7 +70,7 @@ def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
         if output is not None:
             return output
     check(input, _ALONE)
-    if not is_symbolic(input):
+    if not (is_symbolic(input) or torch.jit.is_tracing()):
         if input.dim() == 0:
             raise RuntimeError("glu needs an input with at least 1 dimension, got 0")
         if input.size(dim) % 2:

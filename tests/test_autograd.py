@@ -170,7 +170,8 @@ def test_a_saved_tensor_that_comes_back_smaller_is_refused(target, name):
 def test_a_saved_output_makes_no_cycle(function):
     gc.disable()
     try:
-        assert weakref.ref(function(leaf(3)))() is None
+        output = weakref.ref(function(leaf(3)))
+        assert output() is None
     finally:
         gc.enable()
 

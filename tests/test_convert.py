@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.models import assert_same, converted_pair, fusions
-from support.table import each, keep_of
+from support.table import each, keep_of, needs_torchscript
 from torch import nn
 
 import fused_act
@@ -298,7 +298,7 @@ def test_unusual_stock_modules(x):
     assert model(greyscale).stride() == original(greyscale).stride()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_verification_undoes_what_forward_does(x):
     class Restless(Net):
         def __init__(self):
@@ -328,7 +328,7 @@ def test_verification_undoes_what_forward_does(x):
     assert fusions(model, x, cache=cache) == ["bias leaky_relu"]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_torchscript(x):
     model, original = converted_pair(nn.Sequential(nn.Linear(6, 6), nn.ReLU()))
     torch.testing.assert_close(torch.jit.script(model)(x), original(x))

@@ -12,11 +12,15 @@ from support.table import assert_matches, each, formula, grid
 
 from fused_act import nn, stylegan
 
+
+def scripted(module):
+    return [torch.jit.script(module)] if hasattr(torch.jit, "script") else []
+
+
 ARGUMENTS = {"LeakyReLU": (0.3,), "Threshold": (0.5, -2.0), "ELU": (0.7,), "GELU": ("tanh",)}
 ARGUMENTS |= {"Softplus": (2.0, 3.0), "Softmax": (0,), "GLU": (0,)}
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @each("kind", [kind.__name__ for kind in nn.DROP_INS])
 def test_drop_ins(kind):
     ours, theirs = (getattr(space, kind)(*ARGUMENTS.get(kind, ())) for space in (nn, torch.nn))
@@ -29,7 +33,7 @@ def test_drop_ins(kind):
         ours,
         copy.deepcopy(ours),
         pickle.loads(pickle.dumps(ours)),
-        torch.jit.script(ours),
+        *scripted(ours),
     ):
         assert_matches(module, theirs, [x], rounded_slope=True)
 

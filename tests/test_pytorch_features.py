@@ -231,11 +231,11 @@ TRACERS = {
     "make_fx": lambda model, x: make_fx(
         model, tracing_mode="symbolic", _allow_non_fake_inputs=True
     )(x),
-    "jit": torch.jit.trace,
+    "jit": lambda model, x: torch.jit.trace(model, x),
 }
 
 
-@each("tracer", list(TRACERS))
+@each("tracer", [name for name in TRACERS if name != "jit" or hasattr(torch.jit, "trace")])
 def test_tracers_record_standard_operators(model, plain, tracer):
     traced = TRACERS[tracer](model, torch.randn(5000, 8))
     code = str(traced.inlined_graph) if tracer == "jit" else str(traced.graph)

@@ -70,6 +70,9 @@ def each(name, values):
     return pytest.mark.parametrize(name, values, ids=lambda v: str(v).replace("torch.", ""))
 
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="gone from this torch"
+)
 each_case = each("name", list(CASES))
 each_dtype = each("dtype", DTYPES)
 # One for each way of saving: a zeroing bit, a slope bit, the output, the input.

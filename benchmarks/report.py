@@ -1,0 +1,193 @@
+"""Writes the tables and the chart of the manual from results/. Each goes between its markers."""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import results
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+Row = dict[str, Any]
+
+CHARTED = {
+    "relu": "ReLU",
+    "sigmoid": "sigmoid",
+    "gelu": "GELU",
+    "tanh": "tanh",
+    "bias_leaky_relu_gain": "bias + Leaky ReLU + gain",
+    "gated_tanh": "tanh * sigmoid",
+    "bias_relu_dropout": "bias + ReLU + dropout",
+}
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
+    rows = (header, ["---"] * len(header), *lines)
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def shape(row: Row) -> str:
+    return "x".join(map(str, row["shape"]))
+
+
+def ratio(row: Row) -> str:
+    text = f"{row['against_eager']:.2f}x"
+    return (
+        f"**{text}** (target {row['target']:g}x)"
+        if row["against_eager"] < (row["target"] or 0)
+        else text
+    )
+
+
+def variant(row: Row) -> str:
+    usual = ("train", "contiguous", "auto", "float32")
+    notes = [row[key] for key in ("dtype", "mode", "layout", "backend") if row[key] not in usual]
+    return ", ".join([shape(row), *notes, *["1 thread"] * (row["threads"] == 1)])
+
+
+def listing(rows: Iterable[Row]) -> str:
+    def line(row: Row) -> tuple[Any, ...]:
+        times = (f"{row['seconds'][name] * 1e6:,.1f}" for name in ("ours", "eager"))
+        names = (row["pattern"], row["interface"], variant(row))
+        return *names, *times, ratio(row), f"{row['spread']:.0%}", f"{row['share_of_copy']:.0%}"
+
+    header = ("pattern", "through", "case", "ours, µs", "eager, µs", "ratio", "spread", "of copy")
+    return table(header, map(line, rows))
+
+
+def by_size(rows: list[Row]) -> str:
+    """One line for each pattern that was timed at the common sizes, then the rest."""
+    sizes = list(dict.fromkeys(map(variant, rows)))[:5]
+    cells = {(row["pattern"], variant(row)): ratio(row) for row in rows}
+    patterns = dict.fromkeys(row["pattern"] for row in rows)
+    whole = [name for name in patterns if all((name, size) in cells for size in sizes)]
+    grid = table(
+        ("pattern", *sizes), ([name, *(cells[name, size] for size in sizes)] for name in whole)
+    )
+    rest = listing(row for row in rows if row["pattern"] not in whole)
+    return f"{grid}\n\n{rest}" if whole else rest
+
+
+def means(rows: list[Row]) -> str:
+    groups = {"all": rows} | {
+        name: [row for row in rows if row["group"] == name]
+        for name in dict.fromkeys(row["group"] for row in rows)
+    }
+
+    def line(name: str, members: list[Row]) -> tuple[Any, ...]:
+        columns = ([row[key] for row in members] for key in ("against_eager", "against_best"))
+        lowest = min(row["against_eager"] for row in members)
+        return (
+            name,
+            len(members),
+            *(f"{statistics.geometric_mean(c):.2f}x" for c in columns),
+            f"{lowest:.2f}x",
+        )
+
+    header = ("group", "cases", "against eager", "against the best peer", "lowest against eager")
+    return table(header, (line(*group) for group in groups.items()))
+
+
+def worst(rows: list[Row]) -> str:
+    def line(row: Row) -> tuple[Any, ...]:
+        peer = min((name for name in row["seconds"] if name != "ours"), key=row["seconds"].get)
+        return (
+            row["pattern"],
+            variant(row),
+            peer,
+            f"{row['against_best']:.2f}x",
+            f"{row['spread']:.0%}",
+            f"{row['share_of_copy']:.0%}",
+        )
+
+    ten = sorted(rows, key=lambda row: row["against_best"])[:10]
+    return table(("pattern", "case", "best peer", "ratio", "spread", "of copy"), map(line, ten))
+
+
+def models(rows: list[Row]) -> str:
+    def cell(row: Row, key: str, unit: float) -> str:
+        values = dict(row[key])
+        eager = values.pop("eager")
+        return " / ".join(
+            [f"{eager / unit:,.1f}", *(f"{v / eager - 1:+.0%}" for v in values.values())]
+        )
+
+    columns = {
+        "seconds": ("step, ms", 1e-3),
+        "saved_bytes": ("saved, MiB", 2**20),
+        "peak_bytes": ("peak, MiB", 2**20),
+    }
+    columns = {key: column for key, column in columns.items() if key in rows[0]}
+    lines = (
+        [
+            row["model"],
+            row["batch"],
+            *(cell(row, key, unit) for key, (_, unit) in columns.items()),
+            f"{row['spread']:.0%}",
+        ]
+        for row in rows
+    )
+    kinds = " / ".join(rows[0]["seconds"])
+    return f"Each cell is {kinds}.\n\n" + table(
+        ("model", "batch", *(title for title, _ in columns.values()), "spread"), lines
+    )
+
+
+def machine(stored: dict[str, Any]) -> str:
+    commits = ", ".join(sorted(set(stored["commits"].values())))
+    return (
+        f"{stored['hardware']} ({stored['instruction_set']}); torch {stored['torch']}, "
+        f"Python {stored['python']}; commit {commits}."
+    )
+
+
+def render(stored: dict[str, Any], name: str) -> str:
+    section = {"means": "wide", "worst": "wide"}.get(name, name)
+    rows = [row for row in stored["rows"] if name == "machine" or row["section"] == section]
+    if not rows:
+        return "Not measured."
+    if name == "machine":
+        return machine(stored)
+    formats = {"targets": by_size, "means": means, "worst": worst}
+    return formats.get(name, models if "model" in rows[0] else listing)(rows)
+
+
+def draw_chart(stored: dict[str, Any]) -> None:
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    rows = {
+        (row["pattern"], shape(row)): row for row in stored["rows"] if row["section"] == "targets"
+    }
+    for offset, size, label, colour in (
+        (-0.2, "1024x1024", "4 MiB", "#9db8d9"),
+        (0.2, "4096x4096", "64 MiB", "#3b6ea5"),
+    ):
+        ratios = [rows[name, size]["against_eager"] for name in CHARTED]
+        bars = axes.barh(
+            [i + offset for i in range(len(ratios))], ratios, 0.4, color=colour, label=label
+        )
+        axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
+    axes.axvline(1, color="#555555", linewidth=0.8)
+    axes.set_yticks(range(len(CHARTED)), list(CHARTED.values()))
+    axes.invert_yaxis()
+    axes.set_xlabel(
+        f"speed against eager PyTorch, forward + backward, fp32 ({stored['hardware']})", fontsize=9
+    )
+    axes.legend(frameon=False, title="tensor size")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(ROOT / "docs" / "images" / "speed.png", dpi=110)
+
+
+def filled(text: str) -> str:
+    def fill(match: re.Match[str]) -> str:
+        return f"{match[1]}\n{render(results.load(match[2]), match[3])}\n{match[4]}"
+
+    return re.sub(r"(<!-- (\w+): (\w+) -->).*?(<!-- end -->)", fill, text, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
+        page.write_text(filled(page.read_text()))
+    draw_chart(results.load("cpu"))

@@ -65,6 +65,7 @@ class Model(NamedTuple):
     batches: tuple[int, int, int]
     """Small; usual on a CPU; usual on a GPU."""
     takes_tokens: bool = False
+    compiles_on_cpu: bool = True
 
 
 IMAGE = (3, 224, 224)
@@ -80,7 +81,9 @@ MODELS = {
     "HiFi-GAN-style stack": Model(Vocoder, (64, 4096), (1, 8, 256)),
     "ResNet-50": Model(torchvision.models.resnet50, IMAGE, (1, 4, 128)),
     "MobileNetV2": Model(torchvision.models.mobilenet_v2, IMAGE, (1, 8, 128)),
-    "EfficientNet-B0": Model(torchvision.models.efficientnet_b0, IMAGE, (1, 8, 128)),
+    "EfficientNet-B0": Model(
+        torchvision.models.efficientnet_b0, IMAGE, (1, 8, 128), compiles_on_cpu=False
+    ),
 }
 
 
@@ -114,7 +117,7 @@ def measure_model(
     with torch.no_grad():
         outputs = [copy.deepcopy(model).eval()(x[:2]) for model in models.values()]
         torch.testing.assert_close(*outputs, rtol=1e-2, atol=1e-2 * outputs[0].abs().max().item())
-    if compiles:
+    if compiles and (spec.compiles_on_cpu or device.type != "cpu"):
         models["compile"] = torch.compile(copy.deepcopy(eager), dynamic=False)
     steps = {kind: training_step(model, x) for kind, model in models.items()}
     timings = race(steps, device, options.seconds)

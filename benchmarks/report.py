@@ -106,6 +106,18 @@ def worst(rows: list[Row]) -> str:
     return table(("pattern", "case", "best peer", "ratio", "spread", "of copy"), map(line, ten))
 
 
+def compiled(rows: list[Row]) -> str:
+    def line(row: Row) -> tuple[Any, ...]:
+        times = row["seconds"]
+        pairs = (("compile", "ours_compiled"), ("compile", "ours"), ("eager", "eager_again"))
+        return row["pattern"], variant(row), *(f"{times[a] / times[b]:.2f}x" for a, b in pairs)
+
+    return table(
+        ("pattern", "case", "ours, compiled", "ours, eager", "eager against itself"),
+        map(line, rows),
+    )
+
+
 def models(rows: list[Row]) -> str:
     def cell(row: Row, key: str, unit: float) -> str:
         values = dict(row[key])
@@ -150,7 +162,7 @@ def render(stored: dict[str, Any], name: str) -> str:
         return "Not measured."
     if name == "machine":
         return machine(stored)
-    formats = {"targets": by_size, "means": means, "worst": worst}
+    formats = {"targets": by_size, "means": means, "worst": worst, "compiled": compiled}
     return formats.get(name, models if "model" in rows[0] else listing)(rows)
 
 

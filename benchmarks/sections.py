@@ -17,12 +17,14 @@ CHAINS = {"bias_leaky_relu_gain": 3.0, "gated_tanh": 3.0, "bias_relu_dropout": 1
 SAMPLE = ("relu", "tanh", "gelu", "bias_leaky_relu_gain", "swiglu", "softmax", "batch_norm_relu")
 RESNET50 = ((64, 112, 112), (256, 56, 56), (128, 28, 28), (1024, 14, 14), (512, 7, 7), (2048, 7, 7))
 TINY = (4, 64)
+COMPILE = ("compile",)
 
 
 class Entry(NamedTuple):
     case: Case
     target: float | None = None
-    with_compile: bool = False
+    peers: tuple[str, ...] = ()
+    """Besides eager: "compile", "ours_compiled", or "eager_again" as a check on the method."""
 
 
 class Section(NamedTuple):
@@ -64,10 +66,10 @@ def _gpu_targets() -> Iterator[Entry]:
     large |= dict.fromkeys(("sigmoid", "tanh", "gelu", "silu", "softmax"), LEVEL)
     for backend in ("cpp", "triton"):
         for name, target in large.items():
-            yield Entry(Case(name, (16384, 4096), "bfloat16", backend=backend), target, True)
+            yield Entry(Case(name, (16384, 4096), "bfloat16", backend=backend), target, COMPILE)
         yield Entry(Case("relu", (1 << 18, 4096), "bfloat16", backend=backend), 1.15)
     for name in (*CORE, *CHAINS):
-        yield Entry(Case(name, (64, 1024), "bfloat16"), 2.0 if name in CHAINS else LEVEL, True)
+        yield Entry(Case(name, (64, 1024), "bfloat16"), 2.0 if name in CHAINS else LEVEL, COMPILE)
 
 
 def _batch_norm(batch: int, dtype: str) -> Iterator[Entry]:
@@ -99,7 +101,7 @@ def _wide(exponents: tuple[int, ...]) -> Iterator[Entry]:
             layout = draw.choice(layouts + ["channels_last"] * 2 * is_image)
             dtype = draw.choice(["float32"] * 4 + ["bfloat16"] * 2 + ["float16", "float64"])
             mode = draw.choice(["train"] * 3 + ["inference"])
-            yield Entry(Case(name, shape, dtype, mode=mode, layout=layout), 0.95, True)
+            yield Entry(Case(name, shape, dtype, mode=mode, layout=layout), 0.95, COMPILE)
 
 
 def _variations(shape: tuple[int, ...]) -> Iterator[Entry]:
@@ -115,6 +117,12 @@ def _variations(shape: tuple[int, ...]) -> Iterator[Entry]:
         for size in (TINY, shape):
             yield from (Entry(Case(name, size, interface=way)) for way in PATTERNS[name].interfaces)
             yield Entry(Case(name, size, backend="torch"))
+
+
+def _compiled() -> Iterator[Entry]:
+    for name in ("relu", "bias_leaky_relu_gain", "swiglu", "batch_norm_relu"):
+        for shape in ((32, 1024), (1024, 1024)):
+            yield Entry(Case(name, shape), None, (*COMPILE, "ours_compiled", "eager_again"))
 
 
 def sections(device: str) -> dict[str, Section]:
@@ -138,6 +146,7 @@ def sections(device: str) -> dict[str, Section]:
         "wide": Section(list(_wide((16, 19, 22)))),
         "variations": Section(list(_variations((1024, 1024)))),
         "scaling": Section(scaling),
+        "compiled": Section(list(_compiled())),
         "huge_pages": Section(large, {"THP_MEM_ALLOC_ENABLE": "1"}),
         "portable": Section(sample, {"ATEN_CPU_CAPABILITY": "default"}),
     }

@@ -32,10 +32,14 @@ def liger(case: Case) -> dict[str, Function]:
 def measure_entry(entry: Entry, options: argparse.Namespace) -> dict[str, Any]:
     case = replace(entry.case, device=options.device)
     peers = liger(case)
-    if entry.with_compile and options.compile:
-        torch._dynamo.reset()
-        eager = PATTERNS[case.pattern].eager
-        peers["compile"] = torch.compile(lambda *arguments: eager(*arguments), dynamic=False)
+    eager, interfaces = PATTERNS[case.pattern].eager, PATTERNS[case.pattern].interfaces
+    ours = next(iter(interfaces.values()))
+    torch._dynamo.reset()
+    offered = {"eager_again": eager}
+    if options.compile and entry.peers:
+        offered["compile"] = torch.compile(lambda *arguments: eager(*arguments), dynamic=False)
+        offered["ours_compiled"] = torch.compile(lambda *arguments: ours(*arguments), dynamic=False)
+    peers |= {name: offered[name] for name in entry.peers if name in offered}
     return {**measure(case, options.seconds, peers), "target": entry.target}
 
 

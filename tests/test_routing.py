@@ -226,3 +226,26 @@ with fused_act.backend("cpp"), pytest.raises(RuntimeError, match="extension is u
     assert warnings.count("fused_act's extension is unavailable") == 1
     assert cause in warnings
     assert "--no-cache-dir" in warnings
+
+
+def test_a_hundred_thousand_calls_leak_nothing():
+    code = """
+import resource, torch
+from fused_act import autograd, functional as ours
+
+x, bias = torch.randn(4, 16, requires_grad=True), torch.randn(16, requires_grad=True)
+
+def peak_after(calls):
+    for step in range(calls // 25):
+        y = x
+        for _ in range(5):
+            y = ours.softmax(ours.leaky_relu(y, bias=bias, dropout=0.1), 1)
+            y = ours.batch_norm_act(y, None, None, bias, bias, True, residual=x)
+            y = ours.silu(autograd.TanhFunction.apply(y), gate=x[0])
+        torch.autograd.grad(y.sum(), (x, bias), create_graph=step % 20 == 0)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+print(peak_after(5_000), peak_after(100_000))
+"""
+    warm, later = map(int, run_python(code).stdout.split())
+    assert later - warm < 1024  # KiB, or 10 bytes a call.

@@ -67,7 +67,10 @@ DTYPES = (torch.float64, torch.float32, *NARROW)
 
 
 def each(name, values):
-    return pytest.mark.parametrize(name, values, ids=lambda v: str(v).replace("torch.", ""))
+    def label(value):
+        return None if callable(value) else str(value).replace("torch.", "")
+
+    return pytest.mark.parametrize(name, values, ids=label)
 
 
 needs_torchscript = pytest.mark.skipif(

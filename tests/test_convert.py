@@ -229,7 +229,7 @@ def test_sequentials_need_no_example_inputs():
     model, original = converted_pair(Stack(*layers, nn.Softmax(1)))
     x = torch.randn(3, 2, 5, dtype=torch.float64)
     assert_same(model, original, x)
-    assert fusions(model, x) == ["gelu", "bias selu"]
+    assert fusions(model, x) == ["bias gelu", "bias selu"]
     assert type(model[-1]) is fused_act.nn.Softmax
 
 
@@ -237,8 +237,7 @@ def test_sequentials_need_no_example_inputs():
     "layer", ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 )
 @each("batched", [True, False])
-def test_a_convolution_without_its_bias(layer, batched, monkeypatch):
-    monkeypatch.setattr(fused_act.conversion.links, "bias_is_worth_moving", lambda *_: True)
+def test_a_convolution_without_its_bias(layer, batched):
     options = {"output_padding": 1} if "Transpose" in layer else {"padding_mode": "reflect"}
     convolution = getattr(nn, layer)(2, 4, 3, stride=2, padding=1, groups=2, **options)
     model, original = converted_pair(nn.Sequential(convolution, nn.ReLU(True)))
@@ -340,3 +339,13 @@ def test_a_wrapper_around_forward_survives(pair, x):
     model.forward = types.MethodType(lambda self, x: -self.inner(x), model)
     for wrapped in (copy.deepcopy(model.eval()), fused_act.revert(model)):
         torch.testing.assert_close(wrapped(x), -original.eval()(x))
+
+
+def test_a_small_layer_keeps_its_bias_unless_there_is_more_to_fuse(monkeypatch):
+    monkeypatch.undo()
+    layers = (nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Dropout(0.0))
+    model, original = converted_pair(nn.Sequential(*layers))
+    for rows, fused in ((4, 1), (8192, 2)):
+        x = torch.randn(rows, 8, dtype=torch.float64)
+        assert_same(model, original, x)
+        assert fusions(model, x) == ["bias relu"] * fused

@@ -19,8 +19,8 @@ transformers = pytest.importorskip("transformers")
     "name, options, expected",
     [
         ("resnet50", {}, {"norm relu": 33, "norm residual relu": 16}),
-        ("vgg16", {"dropout": 0.0}, {"relu": 13, "bias relu": 2}),
-        ("squeezenet1_1", {"dropout": 0.0}, {"relu": 26}),
+        ("vgg16", {"dropout": 0.0}, {"bias relu": 15}),
+        ("squeezenet1_1", {"dropout": 0.0}, {"bias relu": 26}),
         ("mobilenet_v2", {"dropout": 0.0}, {"norm relu6": 35}),
     ],
 )

@@ -80,9 +80,9 @@ def _is_method(kind: type, name: str) -> bool:
 
 
 def _run_sequential(links: tuple[Link | None, ...], container: nn.Sequential, input: Any) -> Any:
-    if len(container) != len(links):
+    if len(container._modules) != len(links):
         return nn.Sequential.forward(container, input)
-    for link, module in zip(links, container, strict=False):
+    for link, module in zip(links, container._modules.values(), strict=False):
         input = module(input) if link is None else link(module, input)
     return force(input)
 

@@ -18,6 +18,9 @@ from .operations import LAYERS, NORMS, Role, read_step, role_of
 from .pending import Pending, force
 from .watchers import is_private, observers
 
+# Below this many input elements, a site's own Python costs more than moving a bias saves.
+FEWEST_FOR_A_BIAS = 1 << 16
+
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NORM_DIMENSIONS = dict(zip(NORMS, ((2, 3), (4,), (5,)), strict=True))
 
@@ -32,6 +35,8 @@ class Link:
     """Code that may change tensors runs before the next step."""
     keeps_bias: bool = False
     """For a layer whose bias the next step could not take."""
+    is_minor: bool = False
+    """The site only takes a layer's bias into a module that is ours anyway."""
     callee: Any = None
     """For operators and methods, whose source has no expression for it."""
 
@@ -39,6 +44,8 @@ class Link:
         return self(self.callee, *args, **kwargs)
 
     def __call__(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_minor and type(args[0]) is Tensor and args[0].numel() < FEWEST_FOR_A_BIAS:
+            return callee(*args, **kwargs)
         pending = None
         if role_of(callee) is self.role and (
             not isinstance(callee, nn.Module) or is_private(callee)
@@ -57,6 +64,8 @@ class Link:
 
     def _absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
         """None, with nothing changed, if the step cannot be part of the chain."""
+        if self.role is Role.LAYER:
+            return self._run_layer(callee, args[0])
         value, others = args[self.position], args[1:] if self.position == 0 else args[:1]
         if isinstance(value, Pending):
             pending = value
@@ -64,8 +73,7 @@ class Link:
             pending = self.start(value, owned=False)
         else:
             return None
-        if self.role is Role.LAYER:
-            return self._run_layer(callee, value)
+
         if self.role is Role.NORM:
             return _absorb_norm(pending, callee)
         step = read_step(callee, others, kwargs)
@@ -77,7 +85,10 @@ class Link:
         # Others can see a write to a tensor that the chain did not make.
         visible = in_place and pending.is_untouched and not pending.owned
         if self.role is Role.ACTIVATION:
-            if not all(map(_is_number, setting[1:])) or pending.activation is not None:
+            if (
+                not (_is_number(setting.a) and _is_number(setting.b))
+                or pending.activation is not None
+            ):
                 return None
             pending.activation = setting
             pending.module = callee if isinstance(callee, nn.Module) else None
@@ -92,18 +103,18 @@ class Link:
             return None
         return pending if _TAIL[self.role](self, pending, setting) else None
 
-    def _run_layer(self, layer: Any, x: Tensor) -> Pending | None:
-        if not native.is_ordinary(layer.weight, layer.bias):
+    def _run_layer(self, layer: Any, x: Any) -> Pending | None:
+        weight, bias = layer.weight, layer.bias
+        if x is None or not native.is_ordinary(x, weight, bias) or x.dtype not in _DTYPES:
             return None
         for observer in observers():
             observer.passed_over(layer)
         width = layer.out_features if type(layer) is nn.Linear else layer.out_channels
-        is_movable = layer.bias is not None and layer.bias.shape == (width,) and not self.keeps_bias
-        if not (is_movable and bias_is_worth_moving(layer, x)):
+        if bias is None or self.keeps_bias or bias.shape != (width,):
             return self.start(layer.forward(x), owned=True)
         without_bias, dim = LAYERS[type(layer)]
-        pending = self.start(without_bias(layer, x), owned=True)
-        pending.bias, pending.bias_dim = layer.bias, dim
+        pending = self.start(without_bias(layer, x, weight), owned=True)
+        pending.bias, pending.bias_dim = bias, dim
         return pending
 
     def _absorb_residual(self, pending: Pending, other: Any) -> bool:
@@ -166,11 +177,6 @@ _TAIL: dict[Role, Callable[[Link, Pending, Any], bool]] = {
     Role.CLAMP: Link._absorb_clamp,
     Role.DROPOUT: Link._absorb_dropout,
 }
-
-
-def bias_is_worth_moving(layer: nn.Module, x: Tensor) -> bool:
-    """The CPU's convolutions add the bias and sum its gradient for free; the others make passes."""
-    return type(layer) is nn.Linear or not x.is_cpu
 
 
 def _absorb_norm(pending: Pending, norm: Any) -> Pending | None:

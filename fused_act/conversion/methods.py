@@ -176,6 +176,7 @@ class MethodSites(Grammar):
                 following is None,
                 culprit is not None,
                 step.node in gate_layers or (following is not None and following.role is Role.NORM),
+                site.is_minor,
                 None if step.is_spelled_out else step.callee,
             )
             if (

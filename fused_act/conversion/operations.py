@@ -105,19 +105,19 @@ _FUNCTIONS = (Method, FunctionType, BuiltinFunctionType, MethodDescriptorType)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def _convolve(layer: Any, x: Tensor) -> Tensor:
-    return layer._conv_forward(x, layer.weight, None)
+def _convolve(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    return layer._conv_forward(x, weight, None)
 
 
-def _transposed(function: Callable[..., Tensor]) -> Callable[[Any, Tensor], Tensor]:
-    return lambda m, x: function(
-        x, m.weight, None, m.stride, m.padding, m.output_padding, m.groups, m.dilation
+def _transposed(function: Callable[..., Tensor]) -> Callable[[Any, Tensor, Tensor], Tensor]:
+    return lambda m, x, weight: function(
+        x, weight, None, m.stride, m.padding, m.output_padding, m.groups, m.dilation
     )
 
 
 # How to run each layer without its bias, and the dimension that the bias lies along.
-LAYERS: dict[type, tuple[Callable[[Any, Tensor], Tensor], int]] = {
-    nn.Linear: (lambda layer, x: F.linear(x, layer.weight), -1),
+LAYERS: dict[type, tuple[Callable[[Any, Tensor, Tensor], Tensor], int]] = {
+    nn.Linear: (lambda layer, x, weight: F.linear(x, weight), -1),
     nn.Conv1d: (_convolve, -2),
     nn.Conv2d: (_convolve, -3),
     nn.Conv3d: (_convolve, -4),
@@ -127,19 +127,19 @@ LAYERS: dict[type, tuple[Callable[[Any, Tensor], Tensor], int]] = {
 }
 
 
+_MODULE_ROLES: dict[type, Role] = {
+    **dict.fromkeys(LAYERS, Role.LAYER),
+    **dict.fromkeys(NORMS, Role.NORM),
+    nn.Dropout: Role.DROPOUT,
+}
+
+
 def role_of(callee: Any) -> Role | None:
     """Modules count by their exact type, as a subclass may compute anything."""
     if not isinstance(callee, nn.Module):
         spelling = spelling_of(callee)
         return spelling.role if spelling else None
-    kind = type(callee)
-    if kind in LAYERS:
-        return Role.LAYER
-    if kind in NORMS:
-        return Role.NORM
-    if kind is nn.Dropout:
-        return Role.DROPOUT
-    return Role.ACTIVATION if of_module(callee) is not None else None
+    return _MODULE_ROLES.get(type(callee)) or (Role.ACTIVATION if of_module(callee) else None)
 
 
 def spelling_of(callee: Any) -> Spelling | None:

@@ -67,9 +67,12 @@ class Pending:
     def force(self) -> Tensor:
         if self.activation is None:
             return self._without_activation()
-        tokens = [
-            (observer, token) for observer in observers() for token in self._announce(observer)
-        ]
+        watching = observers()
+        tokens = (
+            [(each, token) for each in watching for token in self._announce(each)]
+            if watching
+            else ()
+        )
         if torch.is_grad_enabled():
             self._copy_what_only_we_would_save()
         if self.norm is not None:
@@ -97,13 +100,11 @@ class Pending:
             saves_operands = (
                 name not in ("sigmoid", "tanh") or self.has_tail or self.norm is not None
             )
+        if not saves_operands or self.overwrites:
+            return
         operands = (self.input, self.bias, self.residual, self.gate)
         differentiated = [t is not None and t.requires_grad for t in operands]
-        if (
-            not saves_operands
-            or self.overwrites
-            or not (any(differentiated) or self.norm is not None)
-        ):
+        if not any(differentiated) and self.norm is None:
             return
         is_direct = self.bias is None and self.residual is None and differentiated[0]
         if not (self.owned or self.norm is not None or (is_direct and name in _SAVE_THEIR_INPUT)):

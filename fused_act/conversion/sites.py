@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..activations import NAMED, ROWS, Activation
+from ..activations import MODULES, NAMED, ROWS, Activation
 from .links import Link
 from .operations import Role, read_step, role_of
 from .watchers import has_hooks
@@ -35,6 +35,11 @@ class Site:
     steps: list[Found]
     links: dict[Any, Link] = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)
+
+    @property
+    def is_minor(self) -> bool:
+        first, last = self.steps[0], self.steps[-1]
+        return len(self.steps) == 2 and first.role is Role.LAYER and type(last.callee) in MODULES
 
     @property
     def description(self) -> str:
@@ -152,7 +157,7 @@ class SequentialSites(Grammar):
                         assert found.role is not None
                         is_last = found is site.steps[-1]
                         site.links[found.node] = Link(
-                            found.role, is_last=is_last, keeps_bias=has_norm
+                            found.role, is_last=is_last, keeps_bias=has_norm, is_minor=site.is_minor
                         )
 
     def before(self, step: Found, site: Site) -> Found | None:

@@ -137,22 +137,25 @@ def measure_model(
 
 
 def measure_monitor(options: argparse.Namespace) -> dict[str, Any]:
-    """Over the monitor's whole cycle of ten steps."""
+    """By default one step in ten is sampled, so the two kinds are timed apart and weighted."""
     device = torch.device(options.device)
     batch = 4 if device.type == "cpu" else 128
     model = torchvision.models.resnet18().to(device)
     step = training_step(model, torch.randn(batch, *IMAGE, device=device))
 
-    def cycle() -> None:
-        for _ in range(10):
-            step()
+    def watched(every: int) -> Callable[[], None]:
+        health = fused_act.monitor(model, every=every)
 
-    def watched() -> None:
-        with fused_act.monitor(model):
-            cycle()
+        def watched_step() -> None:
+            with health:
+                step()
 
-    timings = race({"eager": cycle, "monitored": watched}, device, 0)
-    seconds = {kind: timing.wall_seconds / 10 for kind, timing in timings.items()}
+        return watched_step
+
+    steps = {"eager": step, "sampled": watched(1), "unsampled": watched(10**9)}
+    timings = race(steps, device, 6 * options.seconds)
+    eager, sampled, unsampled = (timing.wall_seconds for timing in timings.values())
+    seconds = {"eager": eager, "monitored": 0.1 * sampled + 0.9 * unsampled}
     return {
         "model": "ResNet-18",
         "batch": batch,

@@ -37,12 +37,11 @@ constexpr Features kNormFeatures = (kLoneFeatures & ~kFromOutput) | kWithNorm | 
 template <Features kSet>
 using FeatureSet = std::integral_constant<Features, kSet>;
 
-// Calls `visit` with the smallest set that holds `features`. fp64 is limited by arithmetic, and
-// does without the two small ones.
+// Calls `visit` with the smallest set that holds `features`. fp64 is too rare to earn them all.
 template <class T, class Visit>
 auto visit_feature_set(Features features, Visit visit) {
+  if (!(features & ~kLoneFeatures)) return visit(FeatureSet<kLoneFeatures>());
   if constexpr (sizeof(T) < 8) {
-    if (!(features & ~kLoneFeatures)) return visit(FeatureSet<kLoneFeatures>());
     if (!(features & ~kUngatedFeatures)) return visit(FeatureSet<kUngatedFeatures>());
   }
   if (features & kWithNorm) return visit(FeatureSet<kNormFeatures>());

@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+_aten = torch.ops.aten
+
+
 class Activation(NamedTuple):
     """A row of `ROWS` and its parameters, whose meaning the row gives."""
 
@@ -16,12 +19,17 @@ class Activation(NamedTuple):
     b: float = 0.0
 
 
+Backward = Callable[[Tensor, Tensor, float, float], Tensor]
+
+
 class Row(NamedTuple):
     kernel: str
     """The name of the functor in csrc/activations.h."""
     plain: Callable[[Tensor, float, float], Tensor]
+    backward: Backward | None
+    """From the gradient and the input, in differentiable ops. None if the output always serves."""
     in_place: Callable[[Tensor, float, float], Tensor] | None = None
-    backward_from_output: Callable[[Tensor, Tensor, float, float], Tensor] | None = None
+    backward_from_output: Backward | None = None
     """Needed where the functor has `slope_at_output`."""
     active: Callable[[Tensor, float], Tensor] | None = None
     """Needed where the functor is piecewise linear and has `active`."""
@@ -30,6 +38,18 @@ class Row(NamedTuple):
 
 def _above(x: Tensor, threshold: float) -> Tensor:
     return ~(x <= threshold)
+
+
+def _inside_relu6(x: Tensor, a: float) -> Tensor:
+    return ~((x <= 0) | (x >= 6))
+
+
+def _near_zero(x: Tensor, a: float) -> Tensor:
+    return x.abs() <= 1
+
+
+def _nowhere(x: Tensor, a: float) -> Tensor:
+    return torch.zeros_like(x, dtype=torch.bool)
 
 
 def _elu(x: Tensor, alpha: float, scale: float) -> Tensor:
@@ -51,66 +71,111 @@ def _step_value(x: Tensor) -> Tensor:
 
 
 def _step(x: Tensor, a: float, b: float) -> Tensor:
-    return _with_slope(_step_value(x), x, torch.zeros_like(x, dtype=torch.bool))
+    return _with_slope(_step_value(x), x, _nowhere(x, a))
 
 
 def _step_straight_through(x: Tensor, a: float, b: float) -> Tensor:
-    return _with_slope(_step_value(x), x, x.abs() <= 1)
+    return _with_slope(_step_value(x), x, _near_zero(x, a))
 
 
-_aten = torch.ops.aten
+def _passing_where(active: Callable[[Tensor, float], Tensor]) -> Backward:
+    def backward(grad: Tensor, x: Tensor, a: float, b: float) -> Tensor:
+        # Made from x, so that the next derivative is 0 and not an error.
+        passes = active(x, a)
+        return _aten.threshold_backward(grad, x.masked_fill(passes, 1).masked_fill(~passes, 0), 0)
+
+    return backward
+
+
+def _threshold_backward(grad: Tensor, x: Tensor, threshold: float, b: float) -> Tensor:
+    return _aten.threshold_backward(grad, x, threshold)
+
+
+def _elu_backward(grad: Tensor, x: Tensor, alpha: float, scale: float) -> Tensor:
+    return _aten.elu_backward(grad, alpha, scale, 1, False, x)
+
+
+def _silu_backward(grad: Tensor, x: Tensor, a: float, b: float) -> Tensor:
+    gate = torch.sigmoid(x)  # torch's own silu_backward has no derivative.
+    return grad * (gate + _aten.sigmoid_backward(x, gate))
+
 
 ROWS: dict[str, Row] = {
-    "identity": Row("identity", lambda x, a, b: x.clone(), lambda x, a, b: x),
+    "identity": Row(
+        "identity", lambda x, a, b: x.clone(), lambda grad, x, a, b: grad, lambda x, a, b: x
+    ),
     "relu": Row(
-        "threshold", lambda x, a, b: F.relu(x), lambda x, a, b: F.relu(x, True), active=_above
+        "threshold",
+        lambda x, a, b: F.relu(x),
+        _threshold_backward,
+        lambda x, a, b: F.relu(x, True),
+        active=_above,
     ),
     "threshold": Row(
         "threshold",
         F.threshold,
+        _threshold_backward,
         lambda x, a, b: F.threshold(x, a, b, True),
         active=_above,
     ),
     "leaky_relu": Row(
         "leaky_relu",
         lambda x, a, b: F.leaky_relu(x, a),
+        lambda grad, x, a, b: _aten.leaky_relu_backward(grad, x, a, False),
         lambda x, a, b: F.leaky_relu(x, a, True),
         active=lambda x, a: x > 0,
     ),
     "relu6": Row(
         "relu6",
         lambda x, a, b: F.relu6(x),
+        _passing_where(_inside_relu6),
         lambda x, a, b: F.relu6(x, True),
-        active=lambda x, a: ~((x <= 0) | (x >= 6)),
+        active=_inside_relu6,
     ),
-    "step": Row("step", _step, is_flat=True),
+    "step": Row("step", _step, _passing_where(_nowhere), is_flat=True),
     "step_straight_through": Row(
-        "step_straight_through", _step_straight_through, active=lambda x, a: x.abs() <= 1
+        "step_straight_through",
+        _step_straight_through,
+        _passing_where(_near_zero),
+        active=_near_zero,
     ),
-    "squared_relu": Row("squared_relu", _squared_relu),
+    "squared_relu": Row(
+        "squared_relu",
+        _squared_relu,
+        lambda grad, x, a, b: _aten.threshold_backward(grad * (x + x), x, 0),
+    ),
     "sigmoid": Row(
         "sigmoid",
         lambda x, a, b: torch.sigmoid(x),
+        None,
         lambda x, a, b: x.sigmoid_(),
         lambda grad, y, a, b: _aten.sigmoid_backward(grad, y),
     ),
     "tanh": Row(
         "tanh",
         lambda x, a, b: torch.tanh(x),
+        None,
         lambda x, a, b: x.tanh_(),
         lambda grad, y, a, b: _aten.tanh_backward(grad, y),
     ),
     "elu": Row(
         "elu",
         _elu,
+        _elu_backward,
         lambda x, a, b: F.elu(x, a, True),
         lambda grad, y, a, b: _aten.elu_backward(grad, a, b, 1, True, y),
     ),
-    "selu": Row("elu", lambda x, a, b: F.selu(x), lambda x, a, b: F.selu(x, True)),
-    "gelu": Row("gelu", lambda x, a, b: F.gelu(x)),
-    "gelu_tanh": Row("gelu_tanh", lambda x, a, b: F.gelu(x, approximate="tanh")),
-    "silu": Row("silu", lambda x, a, b: F.silu(x), lambda x, a, b: F.silu(x, True)),
-    "softplus": Row("softplus", lambda x, a, b: F.softplus(x, a, b)),
+    "selu": Row("elu", lambda x, a, b: F.selu(x), _elu_backward, lambda x, a, b: F.selu(x, True)),
+    "gelu": Row(
+        "gelu", lambda x, a, b: F.gelu(x), lambda grad, x, a, b: _aten.gelu_backward(grad, x)
+    ),
+    "gelu_tanh": Row(
+        "gelu_tanh",
+        lambda x, a, b: F.gelu(x, approximate="tanh"),
+        lambda grad, x, a, b: _aten.gelu_backward(grad, x, approximate="tanh"),
+    ),
+    "silu": Row("silu", lambda x, a, b: F.silu(x), _silu_backward, lambda x, a, b: F.silu(x, True)),
+    "softplus": Row("softplus", lambda x, a, b: F.softplus(x, a, b), _aten.softplus_backward),
 }
 
 # Each activation with its default parameters. Threshold has none.

@@ -5,6 +5,7 @@ differentiable, or is batched, traced or dual. It calls `forward` for the "torch
 saved-tensor hooks. Lists of tensors come in the order of csrc/ops.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,11 +37,6 @@ class Formula(NamedTuple):
     def pre_activation(self, input: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         return reference.pre_activation(input, Chain(bias, self.bias_dim, residual), input.dtype)
 
-    def finish(self, z: Tensor, gate: Tensor | None, keep: Tensor | None) -> Tensor:
-        scalars = (self.gain, self.clamp, self.dropout, True, self.sigmoid_gate)
-        chain = Chain(None, -1, None, gate, *scalars)
-        return reference.activate(Activation(self.kernel, self.a, self.b), z, chain, keep=keep)
-
 
 def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, masks: Sequence[Any]) -> None:
     input, bias, gate, residual = inputs
@@ -60,12 +56,21 @@ def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, masks: Sequ
             passed = passed & (unclamped.abs() <= formula.clamp)
     if passed is not None and passed_mask is not None:
         _pack(passed, output, passed_mask)
-    output.copy_(formula.finish(z, gate, keep))
+    scalars = (formula.gain, formula.clamp, formula.dropout, True, formula.sigmoid_gate)
+    activation = Activation(formula.kernel, formula.a, formula.b)
+    output.copy_(
+        reference.activate(activation, z, Chain(None, -1, None, gate, *scalars), keep=keep)
+    )
 
 
 def backward(
-    formula: Formula, strides: Sequence[int], attach: Attach, grad: Tensor, saved: Sequence[Any]
-) -> tuple[Tensor | None, Tensor | None]:
+    formula: Formula,
+    strides: Sequence[int],
+    attach: Attach,
+    grad: Tensor,
+    saved: Sequence[Any],
+    wants_gate: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """The gradients of the activation's input and of the gate."""
     input, bias, gate, residual, passed, positive = saved
     grad = reference.widen(grad, grad.dtype)
@@ -79,8 +84,7 @@ def backward(
         return from_output(grad, input.to(grad.dtype), formula.a, formula.b), None
 
     if formula.source == "masks":
-        factor = formula.gain * reference.keep_scale(formula.dropout)
-        grad = grad if factor == 1 else grad * factor
+        grad = _times(grad, formula.gain * reference.keep_scale(formula.dropout))
         if positive is not None:
             grad = _aten.leaky_relu_backward(grad, attach(unpacked(positive)), formula.a, False)
         if passed is not None:
@@ -90,12 +94,41 @@ def backward(
             grad = _aten.threshold_backward(grad, attach(zeros), 0)
         return grad, None
 
-    with torch.enable_grad():
-        z = _own(formula.pre_activation(input, bias, residual))
-        gate = None if gate is None else _own(gate.to(grad.dtype))
-        y = formula.finish(z, gate, None if passed is None else unpacked(passed) > 0)
-    grad_z, grad_gate = _differentiate(y, (z, gate), grad)
-    return grad_z, grad_gate
+    z = formula.pre_activation(input, bias, residual)
+    gate = None if gate is None else gate.to(grad.dtype)
+    if passed is not None:
+        # Selecting every operand keeps a dropped element's gradient 0 where its slope is NaN.
+        keep = unpacked(passed) > 0
+        grad = torch.where(keep, grad * reference.keep_scale(formula.dropout), 0)
+        z = torch.where(keep, z, 0)
+        gate = None if gate is None else torch.where(keep, gate, 0)
+    return _through_operands(formula, grad, z, gate, wants_gate)
+
+
+def _through_operands(
+    formula: Formula, grad: Tensor, z: Tensor, gate: Tensor | None, wants_gate: bool
+) -> tuple[Tensor, Tensor | None]:
+    row, a, b = ROWS[formula.kernel], formula.a, formula.b
+    value = functools.cache(lambda: row.plain(z, a, b))
+    if gate is not None and formula.sigmoid_gate:
+        gate = torch.sigmoid(gate)
+    if formula.clamp is not None:
+        unclamped = _times(_times(value(), formula.gain), gate)
+        grad = torch.where(unclamped.abs() <= formula.clamp, grad, 0)
+    grad_gate = grad * _times(value(), formula.gain) if wants_gate else None
+    if wants_gate and formula.sigmoid_gate:
+        grad_gate = _aten.sigmoid_backward(grad_gate, gate)
+    grad = _times(_times(grad, gate), formula.gain)
+    if row.backward is not None:
+        return row.backward(grad, z, a, b), grad_gate
+    assert row.backward_from_output is not None
+    return row.backward_from_output(grad, value(), a, b), grad_gate
+
+
+def _times(tensor: Tensor, factor: Tensor | float | None) -> Tensor:
+    if factor is None or (isinstance(factor, float) and factor == 1):
+        return tensor
+    return tensor * factor
 
 
 def norm_forward(
@@ -114,17 +147,21 @@ def norm_forward(
         statistics.zero_()
         return
     x = input.double()
-    mean, variance = _moments(x) if training else (statistic.double() for statistic in running)
+    if training:
+        centered, mean, variance = _moments(x)
+    else:
+        mean, variance = (statistic.double() for statistic in running)
+        centered = x - _by_channel(mean, x)
     if training and running[0] is not None:
         count = x.numel() // x.size(1)
         for past, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
             past.copy_(torch.lerp(past.double(), new, momentum))
     inv_std = (variance + eps).rsqrt()
-    scale = inv_std if weight is None else inv_std * weight
+    scale = _times(inv_std, weight)
     error = mean - mean.to(statistics.dtype)
     shift = (0 if bias is None else bias) - error * scale
     statistics.copy_(torch.cat((mean, error, inv_std, scale, shift)))
-    z = _normalize(x, mean, inv_std, weight, bias).to(statistics.dtype)
+    z = _affine(centered, scale, bias).to(statistics.dtype)
     forward(formula, (z, None, None, residual), output, masks)
 
 
@@ -138,50 +175,49 @@ def norm_backward(
     saved: Sequence[Any],
 ) -> tuple[Tensor | None, ...]:
     input, weight, bias, residual, passed, positive, statistics = saved
-    with torch.enable_grad():
-        x, weight, bias = (
-            None if tensor is None else _own(tensor.to(statistics.dtype))
-            for tensor in (input, weight, bias)
-        )
-        assert x is not None
-        if training and x.numel() > 0:
-            mean, variance = _moments(x)
-            inv_std = (variance + eps).rsqrt()
-        else:
-            mean, _, inv_std, _, _ = statistics.view(5, x.size(1))
-        z = _normalize(x, mean, inv_std, weight, bias)
-        if residual is not None:
-            z = z + residual
-    if formula.source == "operands" and not z.requires_grad:
-        return None, None, None, None
-    grad_z, _ = backward(formula, strides, attach, grad, (z, None, None, None, passed, positive))
-    assert grad_z is not None
-    return *_differentiate(z, (x, weight, bias), grad_z), grad_z
+    x = input.to(statistics.dtype)
+    others, count = _other_dims(x), x.numel() // max(1, x.size(1))
+    through_statistics = training and count > 0
+    if through_statistics:
+        centered, _, variance = _moments(x)
+        inv_std = (variance + eps).rsqrt()
+    else:
+        mean, _, inv_std, _, _ = statistics.view(5, x.size(1))
+        centered = x - _by_channel(mean, x)
+    scale = _times(inv_std, weight)
+    z = _affine(centered, scale, bias) if formula.source == "operands" else None
+    grad_z, _ = backward(
+        formula, strides, attach, grad, (z, None, None, residual, passed, positive)
+    )
+
+    # See csrc/normalization.h.
+    grad_bias, grad_weight = grad_z.sum(others), (grad_z * centered).sum(others) * inv_std
+    grad_input = _affine(grad_z, scale, -scale / count * grad_bias if through_statistics else None)
+    if through_statistics:
+        tilt = -scale / count * grad_weight * inv_std
+        grad_input = grad_input + centered * _by_channel(tilt, x)
+    return grad_input, grad_weight, grad_bias, grad_z
 
 
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
-    return mean, variance
+def _other_dims(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
 
 
-def _normalize(
-    x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    shape = (x.size(1), *[1] * (x.dim() - 2))
-    z = (x - mean.view(shape)) * (inv_std if weight is None else inv_std * weight).view(shape)
-    return z if bias is None else z + bias.reshape(shape)
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(like.size(1), *[1] * (like.dim() - 2))
 
 
-def _own(tensor: Tensor) -> Tensor:
-    """A new node, so that a tensor gets a gradient for each role, and its hooks do not run."""
-    return tensor.view_as(tensor)
+def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """x less its channels' means, the means, and the variances."""
+    count = x.numel() // x.size(1)
+    mean = x.sum(_other_dims(x)) / count
+    centered = x + _by_channel(-mean, x)
+    return centered, mean, (centered * centered).sum(_other_dims(x)) / count
 
 
-def _differentiate(y: Tensor, inputs: Sequence[Tensor | None], grad: Tensor) -> list[Tensor | None]:
-    wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    create_graph = torch.is_grad_enabled()
-    grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=create_graph) if wanted else ())
-    return [next(grads) if t is not None and t.requires_grad else None for t in inputs]
+def _affine(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    scaled = x * _by_channel(scale, x)
+    return scaled if shift is None else scaled.add_(_by_channel(shift, x))
 
 
 def _pack(bits: Tensor, order: Tensor, mask: Tensor) -> None:

@@ -26,10 +26,14 @@ inline bool is_ordinary(const at::Tensor& tensor) {
          (has_only_ordinary_keys(tensor.key_set()) && !tensor._fw_grad(/*level=*/0).defined());
 }
 
-// Kernels record no graph, so a backward that must be differentiable takes plain ops.
-inline bool kernels_can_differentiate(const at::Tensor& grad, at::TensorList saved) {
-  return !at::GradMode::is_enabled() && thread_is_eager() && is_ordinary(grad) &&
+inline bool kernels_can_read(const at::Tensor& grad, at::TensorList saved) {
+  return thread_is_eager() && is_ordinary(grad) &&
          std::all_of(saved.begin(), saved.end(), is_ordinary);
+}
+
+// A bare kernel records no graph, so it cannot serve a backward that must be differentiable.
+inline bool kernels_can_differentiate(const at::Tensor& grad, at::TensorList saved) {
+  return !at::GradMode::is_enabled() && kernels_can_read(grad, saved);
 }
 
 }  // namespace fused_act

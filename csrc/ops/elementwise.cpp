@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "call.h"
+#include "masked_gradient.h"
 #include "plain.h"
 
 namespace fused_act {
@@ -92,7 +93,7 @@ Elementwise::Inputs Elementwise::backward(const at::Tensor& grad, const Saved& s
                                           const Request<kInputs>& request) const {
   const bool on_kernels = kernels_ && kernels_can_differentiate(grad, saved);
   return on_kernels ? kernel_backward(grad, saved, request.wants)
-                    : plain_backward(grad, saved, request);
+                    : recorded_backward(grad, saved, request);
 }
 
 Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const Saved& saved,
@@ -138,15 +139,26 @@ Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const S
   return grads;
 }
 
-Elementwise::Inputs Elementwise::plain_backward(const at::Tensor& grad, const Saved& saved,
-                                                const Request<kInputs>& request) const {
+// The gradients of the activation's input and of the gate.
+Tensors<2> Elementwise::recorded_slopes(const at::Tensor& grad, const Saved& saved,
+                                        const Request<kInputs>& request) const {
+  const bool has_masks = features_ & kFromMasks && features_ & (kWithPassed | kWithPositive);
+  const bool sums_unrounded = request.wants[kItsBias] && wide(layout_.dtype()) != layout_.dtype();
+  if (kernels_ && has_masks && !sums_unrounded && kernels_can_read(grad, saved)) {
+    return {MaskedGradient::apply(*this, grad, saved, request.anchor)};
+  }
   // The saved tensors' history must extend to their halves, even if no graph is being recorded.
   const Saved operands = [&] {
     const at::AutoGradMode record(true);
     return split(saved);
   }();
-  const auto [grad_sum, grad_gate] =
-      plain::backward(formula_, features_, layout_, grad, operands, request.anchor);
+  return plain::backward(formula_, features_, layout_, grad, operands, request.anchor,
+                         halves_dim_ || request.wants[kItsGate]);
+}
+
+Elementwise::Inputs Elementwise::recorded_backward(const at::Tensor& grad, const Saved& saved,
+                                                   const Request<kInputs>& request) const {
+  const auto [grad_sum, grad_gate] = recorded_slopes(grad, saved, request);
   if (halves_dim_) return {at::cat({grad_gate, grad_sum}, *halves_dim_)};
   Inputs grads = {grad_sum, at::Tensor(), grad_gate, grad_sum};
   if (request.wants[kItsBias]) {

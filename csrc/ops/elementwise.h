@@ -34,8 +34,10 @@ class Elementwise {
   template <class Array>
   Array split(Array tensors) const;
   Launch launch(Features features) const;
-  Inputs plain_backward(const at::Tensor& grad, const Saved& saved,
-                        const Request<kInputs>& request) const;
+  Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
+                           const Request<kInputs>& request) const;
+  Tensors<2> recorded_slopes(const at::Tensor& grad, const Saved& saved,
+                             const Request<kInputs>& request) const;
 
   const Kernels* kernels_;
   Formula formula_;

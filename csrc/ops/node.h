@@ -28,6 +28,12 @@ struct Request {
   Edge anchor;
 };
 
+// Gives a fresh tensor the history of `anchor`.
+inline at::Tensor attached(at::Tensor tensor, const Edge& anchor) {
+  if (anchor.is_valid()) torch::autograd::impl::set_gradient_edge(tensor, anchor);
+  return tensor;
+}
+
 // The state that kernels run in: their device is current, and helper ops leave no trace.
 class KernelScope {
  public:

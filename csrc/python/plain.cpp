@@ -33,12 +33,8 @@ Tensors<N> call(const char* name, const Formula& f, Features features,
   return results;
 }
 
-// Gives a fresh tensor the history of `anchor`.
 std::function<at::Tensor(at::Tensor)> attach_to(const Edge& anchor) {
-  return [anchor](at::Tensor tensor) {
-    if (anchor.is_valid()) torch::autograd::impl::set_gradient_edge(tensor, anchor);
-    return tensor;
-  };
+  return [anchor](at::Tensor tensor) { return attached(std::move(tensor), anchor); };
 }
 
 }  // namespace
@@ -49,9 +45,10 @@ void forward(const Formula& formula, Features features, at::TensorList inputs,
 }
 
 Tensors<2> backward(const Formula& formula, Features features, const Layout& layout,
-                    const at::Tensor& grad, at::TensorList saved, const Edge& anchor) {
+                    const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
+                    bool wants_gate) {
   return call<2>("backward", formula, features, layout.strides(), attach_to(anchor), grad,
-                 saved.vec());
+                 saved.vec(), wants_gate);
 }
 
 void norm_forward(const Formula& formula, Features features, NormSettings settings,

@@ -82,7 +82,8 @@ class Case:
         if self.mode != "double_backward":
             return output, *torch.autograd.grad(output, leaves, grad)
         (first,) = torch.autograd.grad(output, leaves[0], grad.requires_grad_(), create_graph=True)
-        return torch.autograd.grad(first, [leaves[0], grad], grad, materialize_grads=True)
+        upstream = leaves[0].detach()
+        return torch.autograd.grad(first, [leaves[0], grad], upstream, materialize_grads=True)
 
 
 @contextlib.contextmanager

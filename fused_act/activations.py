@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
 _aten = torch.ops.aten
 
 
@@ -34,6 +33,12 @@ class Row(NamedTuple):
     active: Callable[[Tensor, float], Tensor] | None = None
     """Needed where the functor is piecewise linear and has `active`."""
     is_flat: bool = False
+
+    def saves_operands(self, gated: bool, ends_the_chain: bool) -> bool:
+        """Whether a fused call keeps its operands for backward, and not just bits or its output."""
+        if self.active is not None:
+            return gated
+        return self.backward is not None or not ends_the_chain
 
 
 def _above(x: Tensor, threshold: float) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import plain
+from . import masks, reference
 from .activations import ROWS, Activation
 from .chain import Chain
 from .extension import KERNEL_IDS, native
@@ -71,14 +71,11 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    kernel, a, b, gain, clamp, bias_dim = ctx.formula
+    _kernel, slope, _b, gain, _clamp, bias_dim = ctx.formula
     if torch.is_grad_enabled():
-        formula = plain.Formula(
-            list(native.KERNELS)[kernel], a, b, 0, gain, clamp, 0.0, False, "masks"
-        )
-        masks = [mask if len(mask) else None for mask in ctx.saved_tensors]
-        grad_sum = plain.backward(formula, ctx.strides, lambda t: t, grad, [None] * 4 + masks)[0]
-        assert grad_sum is not None
+        passed, positive = (mask if len(mask) else None for mask in ctx.saved_tensors)
+        scaled = reference.widen(grad, grad.dtype) * gain
+        grad_sum = masks.backward(scaled, ctx.strides, passed, positive, slope)
         grad_bias = (
             None if bias_dim is None else grad_sum.movedim(bias_dim, 0)[..., None].flatten(1).sum(1)
         )

@@ -6,20 +6,18 @@ saved-tensor hooks. Lists of tensors come in the order of csrc/ops.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from . import philox, reference
+from . import masks, philox, reference, routing
 from .activations import ROWS, Activation
+from .backends import backend
 from .chain import Chain
 
 _aten = torch.ops.aten
-
-Attach = Callable[[Tensor], Tensor]
 
 
 class Formula(NamedTuple):
@@ -38,9 +36,9 @@ class Formula(NamedTuple):
         return reference.pre_activation(input, Chain(bias, self.bias_dim, residual), input.dtype)
 
 
-def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, masks: Sequence[Any]) -> None:
+def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, bits: Sequence[Any]) -> None:
     input, bias, gate, residual = inputs
-    passed_mask, positive_mask = masks
+    passed_mask, positive_mask = bits
     z = formula.pre_activation(input, bias, residual)
     keep = philox.keep_mask(output, formula.dropout) if formula.dropout > 0 else None
     passed = keep
@@ -48,14 +46,14 @@ def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, masks: Sequ
         row = ROWS[formula.kernel]
         passed = torch.ones_like(z, dtype=torch.bool) if keep is None else keep
         if row.active is not None and positive_mask is not None:
-            _pack(row.active(z, formula.a), output, positive_mask)
+            masks.pack(row.active(z, formula.a), output, positive_mask)
         elif row.active is not None:
             passed = passed & row.active(z, formula.a)
         if formula.clamp is not None:
             unclamped = row.plain(z, formula.a, formula.b) * formula.gain
             passed = passed & (unclamped.abs() <= formula.clamp)
     if passed is not None and passed_mask is not None:
-        _pack(passed, output, passed_mask)
+        masks.pack(passed, output, passed_mask)
     scalars = (formula.gain, formula.clamp, formula.dropout, True, formula.sigmoid_gate)
     activation = Activation(formula.kernel, formula.a, formula.b)
     output.copy_(
@@ -66,17 +64,18 @@ def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, masks: Sequ
 def backward(
     formula: Formula,
     strides: Sequence[int],
-    attach: Attach,
+    attach: masks.Attach,
     grad: Tensor,
     saved: Sequence[Any],
     wants_gate: bool = False,
+    on_kernels: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the activation's input and of the gate."""
+    """The gradients of the activation's input and of the gate.
+
+    With `on_kernels`, values that have to be computed again may come from the kernels.
+    """
     input, bias, gate, residual, passed, positive = saved
     grad = reference.widen(grad, grad.dtype)
-
-    def unpacked(mask: Tensor) -> Tensor:
-        return _unpack(mask, grad.dtype).as_strided(grad.shape, strides)
 
     if formula.source == "output":
         from_output = ROWS[formula.kernel].backward_from_output
@@ -85,10 +84,7 @@ def backward(
 
     if formula.source == "masks":
         grad = _times(grad, formula.gain * reference.keep_scale(formula.dropout))
-        if positive is not None:
-            grad = _aten.leaky_relu_backward(grad, attach(unpacked(positive)), formula.a, False)
-        if passed is not None:
-            grad = _aten.threshold_backward(grad, attach(unpacked(passed)), 0)
+        grad = masks.backward(grad, strides, passed, positive, formula.a, attach)
         if ROWS[formula.kernel].is_flat:
             zeros = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
             grad = _aten.threshold_backward(grad, attach(zeros), 0)
@@ -98,20 +94,21 @@ def backward(
     gate = None if gate is None else gate.to(grad.dtype)
     if passed is not None:
         # Selecting every operand keeps a dropped element's gradient 0 where its slope is NaN.
-        keep = unpacked(passed) > 0
+        keep = masks.unpack(passed, grad, strides) > 0
         grad = torch.where(keep, grad * reference.keep_scale(formula.dropout), 0)
         z = torch.where(keep, z, 0)
         gate = None if gate is None else torch.where(keep, gate, 0)
-    return _through_operands(formula, grad, z, gate, wants_gate)
+    with backend("auto" if on_kernels else "torch"):
+        return _through_operands(formula, grad, z, gate, wants_gate)
 
 
 def _through_operands(
     formula: Formula, grad: Tensor, z: Tensor, gate: Tensor | None, wants_gate: bool
 ) -> tuple[Tensor, Tensor | None]:
     row, a, b = ROWS[formula.kernel], formula.a, formula.b
-    value = functools.cache(lambda: row.plain(z, a, b))
+    value = functools.cache(lambda: routing.activate(Activation(formula.kernel, a, b), z))
     if gate is not None and formula.sigmoid_gate:
-        gate = torch.sigmoid(gate)
+        gate = routing.activate(Activation("sigmoid"), gate)
     if formula.clamp is not None:
         unclamped = _times(_times(value(), formula.gain), gate)
         grad = torch.where(unclamped.abs() <= formula.clamp, grad, 0)
@@ -140,7 +137,7 @@ def norm_forward(
     running: Sequence[Any],
     output: Tensor,
     statistics: Tensor,
-    masks: Sequence[Any],
+    bits: Sequence[Any],
 ) -> None:
     input, weight, bias, residual = inputs
     if input.numel() == 0:
@@ -162,7 +159,7 @@ def norm_forward(
     shift = (0 if bias is None else bias) - error * scale
     statistics.copy_(torch.cat((mean, error, inv_std, scale, shift)))
     z = _affine(centered, scale, bias).to(statistics.dtype)
-    forward(formula, (z, None, None, residual), output, masks)
+    forward(formula, (z, None, None, residual), output, bits)
 
 
 def norm_backward(
@@ -170,7 +167,7 @@ def norm_backward(
     training: bool,
     eps: float,
     strides: Sequence[int],
-    attach: Attach,
+    attach: masks.Attach,
     grad: Tensor,
     saved: Sequence[Any],
 ) -> tuple[Tensor | None, ...]:
@@ -218,16 +215,3 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _affine(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     scaled = x * _by_channel(scale, x)
     return scaled if shift is None else scaled.add_(_by_channel(shift, x))
-
-
-def _pack(bits: Tensor, order: Tensor, mask: Tensor) -> None:
-    flat = torch.empty_like(order, dtype=torch.uint8).copy_(bits).as_strided((bits.numel(),), (1,))
-    by_byte = F.pad(flat, (0, -len(flat) % 8)).view(-1, 8)
-    mask.copy_((by_byte << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(1))
-
-
-def _unpack(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """1 for a set bit and 0 for a clear one, by looking up eight at a time."""
-    values = torch.arange(256, device=mask.device)
-    table = (values[:, None] >> values[:8] & 1).to(dtype)
-    return table.index_select(0, mask.int())

@@ -94,6 +94,21 @@ def test_a_piecewise_linear_second_derivative_is_zero_not_an_error(target, funct
         assert torch.autograd.grad(slope.sum(), x)[0].eq(0).all()
 
 
+@pytest.mark.kernels
+@each("name", ["relu", "leaky_relu", "relu6"])
+def test_a_gradient_penalty_through_masks_stays_on_the_kernels(target, name):
+    def penalty(function, x, bias, weight):
+        y = function(x.t(), bias) * weight
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), (x, weight))
+
+    tensors = [grid(*shape).requires_grad_() for shape in ((9, 5), (9,), (5, 9))]
+    actual = penalty(lambda x, b: CASES[name].ours(x, bias=b, gain=2, clamp=2.9), *tensors)
+    expected = penalty(lambda x, b: formula(name, x, b, gain=2, clamp=2.9), *tensors)
+    torch.testing.assert_close(actual, expected)
+    assert actual[0].grad_fn.next_functions[0][0].name() == "FusedActGradientBackward"
+
+
 @each_kind
 def test_one_tensor_in_two_roles(target, name):
     function = lambda x: CASES[name].ours(x, bias=x, residual=x, gate=x)  # noqa: E731

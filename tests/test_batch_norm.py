@@ -151,6 +151,17 @@ def test_gradcheck(target, name, training, with_residual):
     assert gradgradcheck(function, inputs, fast_mode=True, check_undefined_grad=False)
 
 
+def test_third_derivatives(target):
+    def slope(x, weight):
+        y = ours.batch_norm_act(x, None, None, weight, weight, True, activation="tanh")
+        return torch.autograd.grad(y.exp().sum(), x, create_graph=True)[0]
+
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 2), (2,))
+    ]
+    assert gradgradcheck(slope, inputs, fast_mode=True, check_undefined_grad=False)
+
+
 @pytest.mark.kernels
 def test_results_are_the_same_with_any_thread_count(target):
     x, grad = torch.randn(2, 8 if target.is_emulated else 512, 6, 100)

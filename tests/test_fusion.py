@@ -25,6 +25,7 @@ from support.table import (
 
 from fused_act import functional as ours
 from fused_act import nn
+from fused_act.activations import ROWS
 
 KEYWORDS = ("bias", "residual", "gate", "gain", "clamp", "dropout")
 COMBINATIONS = [c for n in range(1, 7) for c in itertools.combinations(KEYWORDS, n)]
@@ -201,6 +202,14 @@ def test_glu_copies_neither_half(target):
     assert target.is_emulated or not {"aten::copy_", "aten::cat"} & events
 
 
+def test_glu_of_a_cropped_image(target):
+    def exact(x):
+        gate, input = x[..., 3:].chunk(2, 1)
+        return formula("silu", input, gate=gate)
+
+    assert_matches(lambda x: ours.glu(x[..., 3:], 1, "silu"), exact, [grid(2, 4, 3, 20)])
+
+
 @pytest.mark.kernels
 class TestWhatIsSaved:
     def saved(self, name, **keywords):
@@ -224,6 +233,12 @@ class TestWhatIsSaved:
         assert self.saved("tanh", bias=1, residual=1) == 4000
         assert self.saved("gelu", bias=1, dropout=0.1) == 4125
         assert self.saved("relu", residual=1, gate=1) == 12000
+
+    @each("name", sorted(CASES.keys() & ROWS.keys() - {"identity", "step"}))
+    def test_convert_knows_when_operands_are_saved(self, target, name):
+        for tail in ({}, {"gain": 2}, {"dropout": 0.1}, {"gate": 1}):
+            saves_both_addends = self.saved(name, residual=1, **tail) >= 8000
+            assert ROWS[name].saves_operands("gate" in tail, not tail) == saves_both_addends
 
     @each_kind
     def test_nothing_is_saved_without_grad(self, target, name):

@@ -153,7 +153,7 @@ Tensors<2> Elementwise::recorded_slopes(const at::Tensor& grad, const Saved& sav
     return split(saved);
   }();
   return plain::backward(formula_, features_, layout_, grad, operands, request.anchor,
-                         halves_dim_ || request.wants[kItsGate]);
+                         halves_dim_ || request.wants[kItsGate], kernels_ != nullptr);
 }
 
 Elementwise::Inputs Elementwise::recorded_backward(const at::Tensor& grad, const Saved& saved,
@@ -172,6 +172,18 @@ Elementwise::Inputs Elementwise::recorded_backward(const at::Tensor& grad, const
     if (!request.wants[i]) grads[i].reset();
   }
   return grads;
+}
+
+at::Tensor apply_to_halves(const Kernels* kernels, const Formula& formula, const at::Tensor& input,
+                           int64_t dim) {
+  // One copy of the whole, where forward and backward would each copy both halves.
+  const auto has_two_kinds_of_gap = [&] {
+    const at::Tensor one = half(input.tensor_data(), dim, 0);
+    return !Layout(one).is_dense(one) && !Layout(one).rows(one);
+  };
+  const bool copies = !input.is_non_overlapping_and_dense() && has_two_kinds_of_gap();
+  const Elementwise::Inputs inputs = {copies ? input.clone() : input};
+  return run_recorded(Elementwise(kernels, formula, inputs, false, dim), inputs);
 }
 
 at::Tensor apply_in_place(const Kernels* kernels, const Formula& formula,

@@ -46,6 +46,10 @@ class Elementwise {
   Features features_;
 };
 
+// The first half along `dim`, times the activation of the second.
+at::Tensor apply_to_halves(const Kernels* kernels, const Formula& formula, const at::Tensor& input,
+                           int64_t dim);
+
 // Checks an in-place write before making it, and protects what it would destroy.
 at::Tensor apply_in_place(const Kernels* kernels, const Formula& formula,
                           Elementwise::Inputs inputs);

@@ -57,15 +57,12 @@ py::object activate(int backend, int activation, handle a, handle b, handle inpu
 
 py::object glu(int backend, int activation, handle a, handle b, handle input, handle given_dim) {
   Arguments arguments;
-  const Elementwise::Inputs inputs = {arguments.input(input)};
-  const at::Tensor& x = inputs[Elementwise::kMain];
+  const at::Tensor x = arguments.input(input);
   const Formula formula = arguments.formula(activation, a, b);
   const int64_t dim = arguments.dim(x, given_dim);
   arguments.require(arguments.accepted() && x.dim() > 0 && x.size(dim) % 2 == 0);
   const Kernels* kernels = arguments.kernels_or_plain(backend, x);
-  return serve(arguments, [&] {
-    return run_recorded(Elementwise(kernels, formula, inputs, false, dim), inputs);
-  });
+  return serve(arguments, [&] { return apply_to_halves(kernels, formula, x, dim); });
 }
 
 py::object softmax(int backend, handle input, handle given_dim) {

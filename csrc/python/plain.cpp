@@ -46,9 +46,9 @@ void forward(const Formula& formula, Features features, at::TensorList inputs,
 
 Tensors<2> backward(const Formula& formula, Features features, const Layout& layout,
                     const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
-                    bool wants_gate) {
+                    bool wants_gate, bool on_kernels) {
   return call<2>("backward", formula, features, layout.strides(), attach_to(anchor), grad,
-                 saved.vec(), wants_gate);
+                 saved.vec(), wants_gate, on_kernels);
 }
 
 void norm_forward(const Formula& formula, Features features, NormSettings settings,

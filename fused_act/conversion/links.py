@@ -6,7 +6,7 @@ new hook, a replaced module or an unexpected argument changes what is fused, nev
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _NORM_DIMENSIONS = dict(zip(NORMS, ((2, 3), (4,), (5,)), strict=True))
 @dataclass(frozen=True)
 class Link:
     role: Role
+    _: KW_ONLY
     position: int = 0
     """Which argument is the chain's value."""
     is_last: bool = False

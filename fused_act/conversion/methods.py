@@ -170,14 +170,15 @@ class MethodSites(Grammar):
             assert step.role is not None
             between = self._flow.between(step.node, following.node) if following else []
             culprit = next((node for node in between if self._may_write(node, own)), None)
+            feeds_norm = following is not None and following.role is Role.NORM
             site.links[step.node] = Link(
                 step.role,
-                step.position,
-                following is None,
-                culprit is not None,
-                step.node in gate_layers or (following is not None and following.role is Role.NORM),
-                site.is_minor,
-                None if step.is_spelled_out else step.callee,
+                position=step.position,
+                is_last=following is None,
+                exposed=culprit is not None,
+                keeps_bias=step.node in gate_layers or feeds_norm,
+                is_minor=site.is_minor,
+                callee=None if step.is_spelled_out else step.callee,
             )
             if (
                 culprit is not None

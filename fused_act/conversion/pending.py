@@ -94,13 +94,8 @@ class Pending:
         """The original steps let the model change such a tensor later, and so must the chain."""
         assert self.activation is not None
         name = self.activation.name
-        if ROWS[name].active is not None:
-            saves_operands = self.gate is not None
-        else:
-            saves_operands = (
-                name not in ("sigmoid", "tanh") or self.has_tail or self.norm is not None
-            )
-        if not saves_operands or self.overwrites:
+        is_last = not self.has_tail and self.norm is None
+        if self.overwrites or not ROWS[name].saves_operands(self.gate is not None, is_last):
             return
         operands = (self.input, self.bias, self.residual, self.gate)
         differentiated = [t is not None and t.requires_grad for t in operands]

@@ -136,9 +136,8 @@ class Grammar:
         activation = activation_of(anchor)
         if activation is None:
             return True
-        if ROWS[activation.name].active is not None:
-            return any(step.role is Role.MULTIPLY and not self.is_gain(step) for step in tail)
-        return bool(tail) or activation.name not in ("sigmoid", "tanh")
+        gated = any(step.role is Role.MULTIPLY and not self.is_gain(step) for step in tail)
+        return ROWS[activation.name].saves_operands(gated, ends_the_chain=not tail)
 
 
 class SequentialSites(Grammar):

@@ -44,7 +44,8 @@ struct Math : Lanes {
 
   static FA_INLINE V exp(V nonpositive) {
     if constexpr (Lanes::kHardwareExp) {
-      return Lanes::exp2(nonpositive * S(kLog2E));
+      const V root = Lanes::exp2(nonpositive * S(kLog2E / 2));
+      return root * root;  // The product reaches the subnormals.
     } else {
       const Reduced e = reduce_with_headroom(nonpositive);
       return fma(e.fraction, e.scale, e.scale) * kDescale;

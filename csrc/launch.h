@@ -110,24 +110,38 @@ struct Launch {
   }
 };
 
-// A back end leaves channel sums as groups x channels x pieces, for the caller to add up.
+// A pass leaves each of its channel sums as groups x channels x pieces.
 struct Partials {
   int64_t groups = 1;
   int64_t pieces = 1;
-  bool sparse = false;  // Some are never written, so the caller zeroes them all first.
+
+  FA_INLINE int64_t per_channel() const { return groups * pieces; }
+};
+
+// A `ChannelLaunch` adds up no more than this for each channel.
+constexpr int kMostPartials = 16384;
+
+struct Sums {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int count = 0;
+  Partials shape;
 };
 
 // What batch norm keeps by channel between forward and backward.
 enum Statistic { kMean, kMeanError, kInvStd, kNormScale, kNormShift, kStatistics };
 
-// The step between batch norm's two passes over the tensor. See normalization.h.
-struct NormLaunch {
-  Pass pass = Pass::kForward;
+enum class ChannelStep { kBiasGradient, kNormForward, kNormBackward };
+
+// Adds up a pass's sums, and does the arithmetic by channel that follows it. See channels.h.
+struct ChannelLaunch {
+  ChannelStep step = ChannelStep::kBiasGradient;
   int64_t channels = 0;
+  Sums sums;
   double count = 0;  // Elements in a channel.
   double momentum = 0;
   double eps = 0;
-  PerChannel sum, weighted_sum, pivot, running_mean, running_var, weight, bias;
+  PerChannel pivot, running_mean, running_var, weight, bias;
   PerChannel statistics[kStatistics];
   PerChannel grad_weight, grad_bias, grad_tilt, grad_shift;
 };
@@ -155,7 +169,7 @@ class Kernels {
   virtual ~Kernels() = default;
   virtual Partials partials(const Launch& launch) const = 0;
   virtual void run(const Launch& launch, Queue queue) const = 0;
-  virtual void run(const NormLaunch& launch, Queue queue) const = 0;
+  virtual void run(const ChannelLaunch& launch, Queue queue) const = 0;
   virtual int64_t workspace_bytes(const SoftmaxLaunch& launch) const = 0;
   virtual void run(const SoftmaxLaunch& launch, Queue queue) const = 0;
 };

@@ -231,7 +231,7 @@ class Pipeline {
     FA_EACH(i) grad[i] *= gate[i];
   }
 
-  // The batch's own mean and variance add a line in the input to the gradient: see normalization.h.
+  // The batch's own mean and variance add a line in the input to the gradient: see channels.h.
   FA_INLINE void through_norm(Io& io, Values& grad) const {
     if (has(kWantResidual)) io.store(kGradResidual, grad);
     const Values x = centered(io);

@@ -43,6 +43,10 @@ inline Tiling tile(const Box& box, int64_t columns, int64_t unit) {
   return {width, rows, columns, 1, ceil_div(width, columns), rows};
 }
 
+// With this many lines, softmax gives each long one to a single block, whose second read of it
+// comes from the L2 cache. Fewer are spread over many blocks.
+constexpr int kFewestWholeLines = 128;
+
 // A GPU covers a tile in steps of a warp's width: 32 packs of 8.
 constexpr int kStepColumns = 256;
 
@@ -57,20 +61,34 @@ FA_INLINE bool sums_by_plane(const Box& box, const Tiling& tiling) {
   return box.inner >= tiling.tile_columns;
 }
 
-// Tiles are as tall as the wish for parallel work allows, since each pays to find its channels and
-// to add up its sums.
-inline GpuTiling tile_for_gpu(const Launch& launch, int64_t fewest_steps) {
+// How tall tiles are: as tall as leaves `tiles` of them, within limits. Each pays to find its
+// channels and to add up its sums, and each sum is written out.
+struct Height {
+  int64_t tiles, fewest_steps, most_steps;
+
+  Height shared_by(int warps) const {
+    return {tiles / warps, fewest_steps * warps, most_steps * warps};
+  }
+};
+
+constexpr Height kFlatHeight = {8192, 1, 4};
+constexpr Height kChannelHeight = {8192, 2, 16};
+constexpr Height kPlaneSumHeight = {8192, 8, 32};
+constexpr Height kColumnSumHeight = {1024, 32, 1024};
+
+// `warps` share each tile. One that sums by column is always a whole block's.
+inline GpuTiling tile_for_gpu(const Launch& launch, int warps) {
   const Box& box = launch.box;
   // Every step is full and aligned, as long as that leaves rows to walk down.
   const bool has_rows_to_spare = box.size / narrowest_width(box, kStepColumns) >= 64;
   Tiling tiling = tile(box, kStepColumns, has_rows_to_spare ? kStepColumns : 8);
-  int64_t steps =
-      std::clamp<int64_t>(tiling.tiles() / 8192, fewest_steps,
-                          box.channels > 1 || box.row ? 16 : std::max<int64_t>(fewest_steps, 4));
-  if (launch.sum_count() > 0) {
-    steps = sums_by_plane(box, tiling) ? std::clamp<int64_t>(tiling.tiles() / 8192, 8, 32)
-                                       : std::clamp<int64_t>(tiling.tiles() / 2048, 32, 256);
-  }
+  const Height height =
+      launch.sum_count() == 0
+          ? (box.channels > 1 || box.row ? kChannelHeight : kFlatHeight).shared_by(warps)
+      : sums_by_plane(box, tiling) ? kPlaneSumHeight.shared_by(warps)
+                                   : kColumnSumHeight;
+  const int64_t steps =
+      std::clamp(ceil_div(tiling.tiles(), height.tiles), height.fewest_steps, height.most_steps);
   // With a batch of one or two there are few rows, but a tile can walk along a large plane.
   const int64_t along_plane =
       box.row || box.inner % kStepColumns ? 1 : std::gcd(box.inner / kStepColumns, 16);
@@ -81,11 +99,12 @@ inline GpuTiling tile_for_gpu(const Launch& launch, int64_t fewest_steps) {
   return {tiling, int(tiling.tile_rows), tiling.width};
 }
 
+// A plane that touches a tile fewer than it might leaves 0 as its last piece.
 inline Partials tile_partials(const Box& box, const Tiling& tiling) {
   const int64_t groups = tiling.row_tiles * (tiling.width / (box.channels * box.inner));
-  if (!sums_by_plane(box, tiling)) return {groups, box.inner, false};
+  if (!sums_by_plane(box, tiling)) return {groups, box.inner};
   const bool straddles = box.inner % tiling.tile_columns != 0;
-  return {groups, ceil_div(box.inner, tiling.tile_columns) + straddles, straddles};
+  return {groups, ceil_div(box.inner, tiling.tile_columns) + straddles};
 }
 
 }  // namespace fused_act

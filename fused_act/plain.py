@@ -187,7 +187,7 @@ def norm_backward(
         formula, strides, attach, grad, (z, None, None, residual, passed, positive)
     )
 
-    # See csrc/normalization.h.
+    # See csrc/channels.h.
     grad_bias, grad_weight = grad_z.sum(others), (grad_z * centered).sum(others) * inv_std
     grad_input = _affine(grad_z, scale, -scale / count * grad_bias if through_statistics else None)
     if through_statistics:

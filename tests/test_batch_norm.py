@@ -151,6 +151,7 @@ def test_gradcheck(target, name, training, with_residual):
     assert gradgradcheck(function, inputs, fast_mode=True, check_undefined_grad=False)
 
 
+@pytest.mark.kernels
 def test_third_derivatives(target):
     def slope(x, weight):
         y = ours.batch_norm_act(x, None, None, weight, weight, True, activation="tanh")

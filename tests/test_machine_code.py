@@ -103,5 +103,5 @@ def test_triton_kernels_compile_to_wide_accesses_once_for_all_sizes(tmp_path):
     assert len(compiled["ptx"]) > 30
     for ptx in compiled["ptx"]:
         assert ".target sm_90" in ptx
-        if re.search(r"\.entry (elementwise|softmax)_kernel", ptx):
+        if re.search(r"\.entry (flat|tiled|softmax)_kernel", ptx):
             assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx)

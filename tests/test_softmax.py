@@ -38,6 +38,24 @@ def test_long_lines(target, length, inner):
     check(x, 1)
 
 
+def summed_pairwise(x):
+    """torch's own softmax loses several bits of a long float64 line's sum."""
+    terms = (x - x.detach().amax(1, keepdim=True)).exp()
+    return terms / terms.sum(1, keepdim=True)
+
+
+@pytest.mark.kernels
+@each("shape", [(129, 16411), (128, 530, 32)])
+def test_many_long_lines(target, shape):
+    if target.is_emulated and len(shape) == 3:
+        pytest.skip("too slow to emulate")
+    cases = [(torch.float64, 1), (torch.float32, 2), (torch.bfloat16, 3)]
+    for dtype, longer in cases[: 1 if target.is_emulated else None]:
+        x = torch.randn(shape[0], shape[1] * longer, *shape[2:], dtype=dtype)
+        x[0, : x.size(1) // 2], x[1, 0], x[2, -1] = -math.inf, 30, 30
+        assert_matches(lambda x: ours.softmax(x, 1), summed_pairwise, [x], rounded_slope=True)
+
+
 def test_any_layout_of_input_and_gradient(target):
     x = torch.randn(6, 20, 5).permute(2, 0, 1)
     for dim in range(-3, 3):

@@ -4,7 +4,7 @@
 #include <ATen/Version.h>
 #include <c10/util/SmallBuffer.h>
 
-#include "../normalization.h"
+#include "../channels.h"
 #include "tile.h"
 
 namespace fused_act::cpu {
@@ -77,9 +77,11 @@ void CpuKernels::run(const Launch& launch, Queue) const {
   });
 }
 
-void CpuKernels::run(const NormLaunch& launch, Queue) const {
+void CpuKernels::run(const ChannelLaunch& launch, Queue) const {
   at::parallel_for(0, launch.channels, 256, [&](int64_t begin, int64_t end) {
-    for (int64_t channel = begin; channel < end; ++channel) prepare_norm(launch, channel);
+    for (int64_t channel = begin; channel < end; ++channel) {
+      finish_channel(launch, channel, add_partials(launch, channel, 0, 1));
+    }
   });
 }
 

@@ -13,7 +13,7 @@ class CpuKernels final : public Kernels {
 
   Partials partials(const Launch&) const override { return {}; }
   void run(const Launch& launch, Queue) const override;
-  void run(const NormLaunch& launch, Queue) const override;
+  void run(const ChannelLaunch& launch, Queue) const override;
   int64_t workspace_bytes(const SoftmaxLaunch&) const override { return 0; }
   void run(const SoftmaxLaunch& launch, Queue) const override;
 

@@ -42,9 +42,20 @@ FA_INLINE float approximate_reciprocal(float x) {
 
 FA_INLINE float approximate_exp2(float x) {
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
 #endif
   return x;
+}
+
+// The compiler may split a plain store, to share part of it with another branch.
+FA_DEVICE void store_at_once(uint4* to, uint4 chunk) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(chunk.x), "r"(chunk.y),
+               "r"(chunk.z), "r"(chunk.w)
+               : "memory");
+}
+
+FA_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 template <class T>
@@ -56,27 +67,40 @@ FA_DEVICE uint32_t round_pair(float low, float high) {
   }
 }
 
-// Combines each value among the threads whose indices differ only in bits `low` to `high` - 1, and
-// gives all of them the result. Whole warps must call it, and the whole block if `high` exceeds 5.
-template <int kMostThreads, class S, int N, class Combine>
-FA_DEVICE void all_reduce(S (&values)[N], int low, int high, Combine combine) {
-  for (int bit = low; bit < min(high, 5); ++bit) {
+template <class S, int N, class Combine>
+FA_DEVICE void warp_reduce(S (&values)[N], int low, int high, Combine combine) {
+  FA_UNROLL
+  for (int bit = 0; bit < 5; ++bit) {
+    if (bit < low || bit >= high) continue;
     FA_UNROLL
     for (int i = 0; i < N; ++i) {
       values[i] = combine(values[i], __shfl_xor_sync(~0u, values[i], 1 << bit));
     }
   }
-  low = max(low, 5);
-  if (high <= low) return;
+}
+
+// Combines each value among the threads whose indices differ only in bits `low` to `high` - 1, and
+// gives all of them the result. Whole warps must call it, and the whole block if `high` exceeds 5.
+template <int kMostThreads, class S, int N, class Combine>
+FA_DEVICE void all_reduce(S (&values)[N], int low, int high, Combine combine) {
+  warp_reduce(values, low, high, combine);
+  if (high <= max(low, 5)) return;
   __shared__ S shared[N][kMostThreads];
   __syncthreads();  // An earlier call may still be reading.
   FA_UNROLL
   for (int i = 0; i < N; ++i) shared[i][threadIdx.x] = values[i];
   __syncthreads();
-  const int first = threadIdx.x & ~((1 << high) - (1 << low));
+  const int first = threadIdx.x & ~((1 << high) - (1 << max(low, 5)));
+  if (low == 0) {
+    // Each lane fetches one warp's value, from its own bank.
+    FA_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = shared[i][first + threadIdx.x % (1 << (high - 5)) * 32];
+    return warp_reduce(values, 0, high - 5, combine);
+  }
+  const int step = 1 << max(low, 5);
   FA_UNROLL
   for (int i = 0; i < N; ++i) values[i] = shared[i][first];
-  for (int thread = first + (1 << low); thread < first + (1 << high); thread += 1 << low) {
+  for (int thread = first + step; thread < first + (1 << high); thread += step) {
     FA_UNROLL
     for (int i = 0; i < N; ++i) values[i] = combine(values[i], shared[i][thread]);
   }

@@ -19,7 +19,7 @@ class ThreadIo {
   using Lanes = ThreadLanes<T>;
   using S = Wide<T>;
   using Values = Pack<S, kPack>;
-  using ThreadStrip = Strip<kPossible == kLoneFeatures>;
+  using ThreadStrip = Strip<T, kPossible == kLoneFeatures>;
   static constexpr int kVectors = kPack;
 
   struct Fetched {
@@ -41,30 +41,23 @@ class ThreadIo {
     }
   }
 
-  FA_DEVICE void fetch(Fetched& fetched, const Place& place) const {
-    if (place.left <= 0) return;
-    const auto fetch_operand = [&](Slot slot) {
-      const Operand& operand = launch_.operands[slot];
-      if (operand.data) strip_.load(fetched.operands[slot], operand, place);
-    };
-    if (kReadsOperands) fetch_operand(kInput);
-    if (kReadsOperands && kPossible & kWithResidual) fetch_operand(kResidual);
-    if (kPossible & kWithGate) fetch_operand(kGate);
-    if (!kBackward) return;
-    fetch_operand(kGrad);
-    if (has(kWithPassed)) fetched.masks[kPassed] = launch_.masks[kPassed][place.index >> 3];
-    if (has(kWithPositive)) fetched.masks[kPositive] = launch_.masks[kPositive][place.index >> 3];
+  FA_DEVICE void fetch(Fetched& fetched, int step) const {
+    if (strip_.is_whole(step)) {
+      fetch_as<true>(fetched, step);
+    } else if (step < strip_.steps()) {
+      fetch_as<false>(fetched, step);
+    }
   }
 
-  FA_DEVICE void enter(const Fetched& fetched, const Place& place) {
+  FA_DEVICE void enter(const Fetched& fetched, int step) {
     fetched_ = fetched;
-    place_ = place;
+    step_ = step;
   }
 
   FA_DEVICE void finish() {
     if (!kBackward || !has(kWantSums)) return;
-    strip_.write_sums(sums_[0], launch_.partials, 0);
-    if (has(kWithNorm)) strip_.write_sums(sums_[1], launch_.partials, 1);
+    strip_.write_sums(sums(0), launch_.partials, 0);
+    if (has(kWithNorm)) strip_.write_sums(sums(1), launch_.partials, 1);
   }
 
   FA_DEVICE Values load(Slot slot) const {
@@ -76,36 +69,54 @@ class ThreadIo {
   FA_DEVICE void store(Slot slot, const Values& values) const {
     Packed<T> packed;
     packed.assign(values.vectors);
-    strip_.store(packed, launch_.operands[slot], place_);
+    strip_.store(packed, slot, step_);
   }
 
   FA_DEVICE S table(Table table, int lane) const { return tables_[table][lane]; }
 
   FA_DEVICE Bits draw_kept() const {
-    return draw_kept_byte(seed_, place_.index >> 3, launch_.drop_below);
+    return draw_kept_byte(seed_, strip_.mask_byte(step_), launch_.drop_below);
   }
   FA_DEVICE Bits load_mask(Mask mask) const { return fetched_.masks[mask]; }
-  FA_DEVICE void store_mask(Mask mask, Bits bits) const {
-    launch_.masks[mask][place_.index >> 3] = uint8_t(bits);
-  }
+  FA_DEVICE void store_mask(Mask which, Bits bits) const { *mask(which, step_) = uint8_t(bits); }
 
   FA_DEVICE void accumulate(int which, const Values& values) {
-    FA_UNROLL
-    for (int lane = 0; lane < kPack; ++lane) {
-      if (strip_.live(place_) >> lane & 1) sums_[which][lane] += values[lane];
-    }
+    strip_.each_live_lane(step_, [&](int lane) { sums(which)[lane] += values[lane]; });
   }
 
  private:
   FA_DEVICE bool has(Features any) const { return launch_.features & kPossible & any; }
 
+  // No pass has both sums and the line's two tables, so they share registers.
+  FA_DEVICE auto& sums(int which) { return tables_[kGradTilt + which]; }
+
+  template <bool kWhole>
+  FA_DEVICE void fetch_as(Fetched& fetched, int step) const {
+    const auto fetch_operand = [&](Slot slot) {
+      strip_.template load<kWhole>(fetched.operands[slot], slot, step);
+    };
+    if (kReadsOperands && (!kBackward || kNorm || kIsSmooth<Act> || !has(kFromMasks)))
+      fetch_operand(kInput);
+    if (kReadsOperands && has(kWithResidual)) fetch_operand(kResidual);
+    if (has(kWithGate)) fetch_operand(kGate);
+    if (!kBackward) return;
+    fetch_operand(kGrad);
+    if (has(kWithPassed)) fetched.masks[kPassed] = *mask(kPassed, step);
+    if (Act::kShape == Shape::kLeaky && has(kWithPositive))
+      fetched.masks[kPositive] = *mask(kPositive, step);
+  }
+
+  FA_DEVICE uint8_t* mask(Mask mask, int step) const {
+    return launch_.masks[mask] + strip_.mask_byte(step);
+  }
+
   const Launch& launch_;
   const ThreadStrip& strip_;
   uint64_t seed_ = 0;
-  S tables_[kTables][kPack];
-  S sums_[2][kPack] = {};
+  S tables_[kTables][kPack] = {};
+
   Fetched fetched_;
-  Place place_;
+  int step_;
 };
 
 // Memory only runs at full speed with 32 bytes or more in flight for each thread.
@@ -129,19 +140,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Act, T, kPass, kPoss
                     const Scalars<Wide<T>> scalars) {
   using Io = ThreadIo<Act, T, kPass, kPossible>;
   constexpr int kBatch = kPacksInFlight<T>;
-  const typename Io::ThreadStrip strip(launch.box, plan);
+  const typename Io::ThreadStrip strip(launch, plan);
   if (strip.outside()) return;
   const Pipeline<Act, Io, kPossible> pipeline(launch.features, scalars);
   Io io(launch, strip);
   FA_NO_UNROLL
-  for (Place place = strip.first(); place.left > 0;) {
+  for (int step = 0; step < strip.steps();) {
     typename Io::Fetched fetched[kBatch];
-    io.fetch(fetched[0], place);
-    if (kBatch == 2) io.fetch(fetched[kBatch - 1], strip.next(place));
+    FA_UNROLL
+    for (int i = 0; i < kBatch; ++i) io.fetch(fetched[i], step + i);
+    const int end = step + kBatch < strip.steps() ? step + kBatch : strip.steps();
     // Not unrolled, so that the formula is compiled once.
     FA_NO_UNROLL
-    for (int i = 0; i < kBatch && place.left > 0; ++i, place = strip.next(place)) {
-      io.enter(fetched[0], place);
+    for (; step < end; ++step) {
+      io.enter(fetched[0], step);
       if constexpr (kPass == Pass::kForward) {
         pipeline.forward(io);
       } else {
@@ -157,27 +169,28 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     moments_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Plan plan) {
   constexpr int kBatch = 2 * kPacksInFlight<T>;
-  const Strip<false> strip(launch.box, plan);
+  const Strip<T, false> strip(launch, plan);
   if (strip.outside()) return;
   double center[kPack], sums[kPack] = {}, squares[kPack] = {};
   load_table<T, true>(center, launch.tables[kCenter], strip.channels());
-  for (Place place = strip.first(); place.left > 0;) {
+  for (int step = 0; step < strip.steps(); step += kBatch) {
     Packed<T> packs[kBatch];
-    Place ahead = place;
     FA_UNROLL
-    for (int i = 0; i < kBatch; ++i, ahead = strip.next(ahead)) {
-      if (ahead.left > 0) strip.load(packs[i], launch.operands[kInput], ahead);
+    for (int i = 0; i < kBatch; ++i) {
+      if (strip.is_whole(step + i)) {
+        strip.template load<true>(packs[i], kInput, step + i);
+      } else if (step + i < strip.steps()) {
+        strip.template load<false>(packs[i], kInput, step + i);
+      }
     }
     FA_UNROLL
-    for (int i = 0; i < kBatch; ++i, place = strip.next(place)) {
-      const uint32_t live = place.left > 0 ? strip.live(place) : 0;
-      FA_UNROLL
-      for (int lane = 0; lane < kPack; ++lane) {
-        if (!(live >> lane & 1)) continue;
+    for (int i = 0; i < kBatch; ++i) {
+      if (step + i >= strip.steps()) break;
+      strip.each_live_lane(step + i, [&](int lane) {
         const double offset = packs[i][lane] - center[lane];
         sums[lane] += offset;
         squares[lane] = std::fma(offset, offset, squares[lane]);
-      }
+      });
     }
   }
   strip.write_sums(sums, launch.partials, 0);

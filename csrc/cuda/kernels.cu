@@ -1,14 +1,22 @@
-#include "../normalization.h"
+#include "../channels.h"
 #include "kernels.h"
 #include "softmax.cuh"
 
 namespace fused_act::cuda {
 namespace {
 
+// The low bits of the thread index choose a channel, and the threads that share one take turns.
 __global__ void __launch_bounds__(kThreads)
-    prepare_norm_kernel(const __grid_constant__ NormLaunch launch) {
-  const int64_t channel = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (channel < launch.channels) prepare_norm(launch, channel);
+    channels_kernel(const __grid_constant__ ChannelLaunch launch, const int channel_bits) {
+  const int64_t channel = (int64_t(blockIdx.x) << channel_bits) + threadIdx.x % (1 << channel_bits);
+  const int turn = threadIdx.x >> channel_bits;
+  Totals share;
+  if (channel < launch.channels)
+    share = add_partials(launch, channel, turn, kThreads >> channel_bits);
+  double totals[] = {share.sum, share.weighted_sum};
+  all_reduce<kThreads>(totals, channel_bits, kThreadBits, Add());
+  if (channel < launch.channels && turn == 0)
+    finish_channel(launch, channel, {totals[0], totals[1]});
 }
 
 class CudaKernels final : public Kernels {
@@ -22,15 +30,16 @@ class CudaKernels final : public Kernels {
                 [&](auto element) { run_elementwise<decltype(element)>(launch, queue); });
   }
 
-  void run(const NormLaunch& launch, Queue queue) const override {
-    start(prepare_norm_kernel, ceil_div<int64_t>(launch.channels, kThreads), kThreads, queue,
-          launch);
+  void run(const ChannelLaunch& launch, Queue queue) const override {
+    const int bits = channel_bits(launch);
+    start(channels_kernel, ceil_div<int64_t>(launch.channels, 1 << bits), kThreads, queue, launch,
+          bits);
   }
 
   int64_t workspace_bytes(const SoftmaxLaunch& launch) const override {
     const SoftmaxPlan planned = plan(launch);
-    return planned.chunks == 1 ? 0
-                               : planned.lines * planned.chunks * 2 * size_of(wide(launch.dtype));
+    return planned.shares == 1 ? 0
+                               : planned.lines * planned.shares * 2 * size_of(wide(launch.dtype));
   }
 
   void run(const SoftmaxLaunch& launch, Queue queue) const override {
@@ -45,6 +54,6 @@ const Kernels& kernels() {
   return instance;
 }
 
-bool supports_current_device() { return runs_on_current_device(prepare_norm_kernel); }
+bool supports_current_device() { return runs_on_current_device(channels_kernel); }
 
 }  // namespace fused_act::cuda

@@ -28,16 +28,26 @@ class Packed {
   static constexpr int kChunks = kPack * sizeof(T) / 16;
 
  public:
+  FA_DEVICE void load_whole(const T* aligned) {
+    FA_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      const uint4 chunk = reinterpret_cast<const uint4*>(aligned)[i];
+      memcpy(words_ + i * kWords / kChunks, &chunk, 16);
+    }
+  }
+
+  FA_DEVICE void store_whole(T* aligned) const {
+    FA_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      uint4 chunk;
+      memcpy(&chunk, words_ + i * kWords / kChunks, 16);
+      store_at_once(reinterpret_cast<uint4*>(aligned) + i, chunk);
+    }
+  }
+
   // Lanes outside `live` read as 0.
   FA_DEVICE void load(const T* from, uint32_t live, Gap gap = {}) {
-    if (is_whole(from, live, gap)) {
-      FA_UNROLL
-      for (int i = 0; i < kChunks; ++i) {
-        const uint4 chunk = reinterpret_cast<const uint4*>(from)[i];
-        memcpy(words_ + i * kWords / kChunks, &chunk, 16);
-      }
-      return;
-    }
+    if (is_whole(from, live, gap)) return load_whole(from);
     FA_UNROLL
     for (int lane = 0; lane < kPack; ++lane) {
       const Element element = live >> lane & 1 ? *address<const Element>(from, lane, gap) : 0;
@@ -50,15 +60,7 @@ class Packed {
   }
 
   FA_DEVICE void store(T* to, uint32_t live, Gap gap = {}) const {
-    if (is_whole(to, live, gap)) {
-      FA_UNROLL
-      for (int i = 0; i < kChunks; ++i) {
-        uint4 chunk;
-        memcpy(&chunk, words_ + i * kWords / kChunks, 16);
-        reinterpret_cast<uint4*>(to)[i] = chunk;
-      }
-      return;
-    }
+    if (is_whole(to, live, gap)) return store_whole(to);
     FA_UNROLL
     for (int lane = 0; lane < kPack; ++lane) {
       if (live >> lane & 1) *address<Element>(to, lane, gap) = element(lane);

@@ -5,15 +5,23 @@
 
 namespace fused_act::cuda {
 
+inline int ceil_log2(int64_t n) { return n <= 1 ? 0 : 64 - __builtin_clzll(n - 1); }
+
 // Elementwise passes. A tile is one warp wide, and a thread walks down one pack of its columns.
 
-constexpr int kThreads = 256;
+constexpr int kThreadBits = 8;
+constexpr int kThreads = 1 << kThreadBits;
 constexpr int kWarps = kThreads / 32;
+
+constexpr int kAhead = 0;
 
 struct Plan {
   GpuTiling tiling;
   bool block_per_tile;  // Its warps then take turns at the rows; otherwise each has its own tile.
-  bool dense;           // No operand has gaps, or is one value repeated.
+  bool aligned;  // Every pack of every operand starts at a multiple of 16 bytes, with no gap.
+  int64_t step;  // Elements from one of a thread's packs to the next.
+  int64_t operand_steps[kSlots];  // The same in each operand's memory.
+  int ahead;
   int64_t pieces;
   int64_t partials;  // In each array of sums.
   int64_t blocks;
@@ -26,26 +34,44 @@ inline bool is_dense(const Launch& launch) {
 
 inline Plan plan(const Launch& launch) {
   const Box& box = launch.box;
-  const GpuTiling tiling = tile_for_gpu(launch, 1);
-  const bool sums = launch.sum_count() > 0;
-  const bool block_per_tile = sums && !sums_by_plane(box, tiling) && tiling.tile_rows >= kWarps;
+  Plan plan{tile_for_gpu(launch, 1)};
+  const GpuTiling& tiling = plan.tiling;
+  plan.block_per_tile =
+      launch.sum_count() > 0 && !sums_by_plane(box, tiling) && tiling.tile_rows >= kWarps;
+  plan.step = tiling.stride * (plan.block_per_tile ? kWarps : 1);
+  plan.ahead = kAhead;
+  plan.aligned = box.row % 8 == 0;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const Operand& operand = launch.operands[slot];
+    const int64_t gaps = operand.gap ? plan.step / box.row : 0;
+    plan.operand_steps[slot] = operand.repeated ? 0 : plan.step + gaps * operand.gap;
+    plan.aligned &= reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 &&
+                    operand.gap * size_of(launch.dtype) % 16 == 0;
+  }
   const Partials partials = tile_partials(box, tiling);
-  return {tiling,
-          block_per_tile,
-          is_dense(launch),
-          partials.pieces,
-          partials.groups * box.channels * partials.pieces,
-          block_per_tile ? tiling.tiles() : ceil_div<int64_t>(tiling.tiles(), kWarps)};
+  plan.pieces = partials.pieces;
+  plan.partials = box.channels * partials.per_channel();
+  plan.blocks = plan.block_per_tile ? tiling.tiles() : ceil_div<int64_t>(tiling.tiles(), kWarps);
+  return plan;
+}
+
+// A block finishes 2^this channels, so that each thread adds up about two partial sums.
+inline int channel_bits(const ChannelLaunch& launch) {
+  return std::max(0, kThreadBits - ceil_log2(launch.sums.shape.per_channel() / 2));
 }
 
 // Softmax. A group of threads holds a chunk of one line in registers; most lines are one chunk.
 
 constexpr int kMostSoftmaxThreads = 1024;
+// The largest block that holds a whole line, and the one that takes a longer line in rounds.
+constexpr int kFittingBits = 10;
+constexpr int kRoundBits = 9;
 
-// How many packs, or single elements, a thread holds: 32 registers' worth.
-FA_INLINE constexpr int softmax_slots(DType dtype, Pass pass, bool packed) {
+// How many packs, or single elements, a thread holds: 32 registers' worth, or half that in rounds.
+FA_INLINE constexpr int softmax_slots(DType dtype, Pass pass, bool packed, bool in_rounds) {
   const int bytes = pass == Pass::kForward ? size_of(wide(dtype)) : 2 * size_of(dtype);
-  return packed ? 16 / bytes : dtype == DType::kFloat64 ? 8 : 16;
+  const int slots = packed ? 16 / bytes : dtype == DType::kFloat64 ? 8 : 16;
+  return in_rounds ? ceil_div(slots, 2) : slots;
 }
 
 struct SoftmaxPlan {
@@ -53,11 +79,10 @@ struct SoftmaxPlan {
   int low, high;  // The bits of the thread index that tell a group's threads apart.
   int threads;
   int64_t lines;
-  int64_t chunks;
+  int rounds;      // The chunks that a group takes one after another.
+  int64_t shares;  // The groups that a line is spread over.
   int64_t blocks;
 };
-
-inline int ceil_log2(int64_t n) { return n <= 1 ? 0 : 64 - __builtin_clzll(n - 1); }
 
 inline SoftmaxPlan plan(const SoftmaxLaunch& launch) {
   SoftmaxPlan plan{};
@@ -67,18 +92,24 @@ inline SoftmaxPlan plan(const SoftmaxLaunch& launch) {
   const int64_t slots = !plan.packed        ? launch.length
                         : launch.length % 8 ? launch.length / 8 + 2
                                             : launch.length / 8;
-  const int64_t threads =
-      ceil_div<int64_t>(slots, softmax_slots(launch.dtype, launch.pass, plan.packed));
+  const auto threads = [&](bool in_rounds) {
+    return ceil_div<int64_t>(slots,
+                             softmax_slots(launch.dtype, launch.pass, plan.packed, in_rounds));
+  };
   // Neighbouring threads take neighbouring lines where those are neighbours in memory.
   const int line_bits = plan.packed ? 0 : std::min(5, ceil_log2(launch.inner));
-  int group_bits = ceil_log2(threads);
-  if (line_bits + group_bits > 10) group_bits = 8 - line_bits;
+  int group_bits = ceil_log2(threads(false));
+  const bool fits = line_bits + group_bits <= kFittingBits;
+  const bool in_rounds = !fits && plan.lines >> line_bits >= kFewestWholeLines;
+  if (!fits) group_bits = (in_rounds ? kRoundBits : kThreadBits) - line_bits;
   const int block_bits = std::max(8, line_bits + group_bits);
   plan.low = plan.packed ? 0 : block_bits - group_bits;
   plan.high = plan.low + group_bits;
   plan.threads = 1 << block_bits;
-  plan.chunks = ceil_div<int64_t>(threads, 1 << group_bits);
-  plan.blocks = ceil_div<int64_t>(plan.lines, plan.threads >> group_bits) * plan.chunks;
+  const int64_t chunks = ceil_div<int64_t>(threads(in_rounds), 1 << group_bits);
+  plan.rounds = in_rounds ? int(chunks) : 1;
+  plan.shares = chunks / plan.rounds;
+  plan.blocks = ceil_div<int64_t>(plan.lines, plan.threads >> group_bits) * plan.shares;
   return plan;
 }
 

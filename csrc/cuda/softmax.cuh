@@ -1,7 +1,8 @@
 // Softmax, forward and backward.
 //
 // A line that fits one group's registers is read once. A longer one is summarised chunk by chunk,
-// the summaries are merged, and a second read applies the result.
+// and a second read applies the result. One group does that in rounds or, if there are few lines,
+// many do it in stages, with a kernel between to merge their summaries.
 #pragma once
 
 #include <cfloat>
@@ -58,12 +59,12 @@ class LineShare {
     const int group_bits = plan.high - plan.low;
     const int member = threadIdx.x >> plan.low & ((1 << group_bits) - 1);
     const int group = kLanes > 1 ? threadIdx.x >> plan.high : threadIdx.x & ((1 << plan.low) - 1);
-    const uint32_t line_block = blockIdx.x / uint32_t(plan.chunks);
-    const uint32_t chunk = blockIdx.x - line_block * uint32_t(plan.chunks);
+    const uint32_t line_block = blockIdx.x / uint32_t(plan.shares);
+    const uint32_t chunk = blockIdx.x - line_block * uint32_t(plan.shares);
     const int64_t line = int64_t(line_block) * (plan.threads >> group_bits) + group;
     const int64_t slot = (int64_t(chunk) * kSlotCount << group_bits) + member;
     const bool real = line < plan.lines;
-    summary_ = real ? line * plan.chunks : 0;
+    summary_ = real ? line * plan.shares : 0;
     own_summary_ = real && member == 0 ? summary_ + chunk : -1;
     step_ = kLanes << group_bits;
     if constexpr (kLanes > 1) {
@@ -77,6 +78,15 @@ class LineShare {
       left_ = real ? launch.length - slot : 0;
       spacing_ = launch.inner;
     }
+  }
+
+  FA_DEVICE LineShare in_round(int round) const {
+    LineShare moved = *this;
+    const int64_t ahead = int64_t(round) * (kSlotCount * step_);
+    moved.first_ += ahead * spacing_;
+    moved.left_ -= ahead;
+    if (round > 0) moved.skipped_ = 0;
+    return moved;
   }
 
   FA_DEVICE int64_t offset(int slot) const { return first_ + slot * step_ * spacing_; }
@@ -108,77 +118,117 @@ class LineShare {
   FA_UNROLL                \
   for (int lane = 0; lane < kLanes; ++lane)
 
-template <class T, bool kPacked>
+// The part of a chunk that one thread holds.
+template <class T, Pass kPass, bool kPacked, bool kInRounds>
+struct Slots {
+  using S = Wide<T>;
+  using Stored = std::conditional_t<kPacked, Packed<T>, Single<T>>;
+  static constexpr int kSlotCount = softmax_slots(kDTypeOf<T>, kPass, kPacked, kInRounds);
+  static constexpr int kLanes = kPacked ? kPack : 1;
+  using Share = LineShare<kSlotCount, kLanes>;
+
+  static FA_DEVICE void load(Stored (&stored)[kSlotCount], const void* from, const Share& share) {
+    FA_EACH_SLOT(slot)
+    stored[slot].load(static_cast<const T*>(from) + share.offset(slot), share.live(slot));
+  }
+
+  // `value` takes a slot and a lane.
+  template <class Value>
+  static FA_DEVICE void store(void* to, const Share& share, Value value) {
+    FA_EACH_SLOT(slot) {
+      S values[kLanes];
+      FA_EACH_LANE(lane) values[lane] = value(slot, lane);
+      Stored result;
+      result.assign(values);
+      result.store(static_cast<T*>(to) + share.offset(slot), share.live(slot));
+    }
+  }
+};
+
+// Both kernels end their first read with the last chunk in registers, and work back from there.
+
+template <class T, bool kPacked, bool kInRounds>
 __global__ void __launch_bounds__(kMostSoftmaxThreads)
     softmax_forward_kernel(const __grid_constant__ SoftmaxLaunch launch,
                            const __grid_constant__ SoftmaxPlan plan, const Stage stage) {
   using S = Wide<T>;
-  using Stored = std::conditional_t<kPacked, Packed<T>, Single<T>>;
-  constexpr int kSlotCount = softmax_slots(kDTypeOf<T>, Pass::kForward, kPacked);
-  constexpr int kLanes = kPacked ? kPack : 1;
-  const LineShare<kSlotCount, kLanes> share(launch, plan);
+  using Own = Slots<T, Pass::kForward, kPacked, kInRounds>;
+  using Share = typename Own::Share;
+  constexpr int kSlotCount = Own::kSlotCount, kLanes = Own::kLanes;
+  const Share whole(launch, plan);
+  const int last = kInRounds ? plan.rounds - 1 : 0;
 
-  Stored stored[kSlotCount];
-  FA_EACH_SLOT(slot) {
-    stored[slot].load(static_cast<const T*>(launch.input) + share.offset(slot), share.live(slot));
-  }
   S values[kSlotCount][kLanes];
   Summary<S> summary = {kLowest<S>, 0};
-  FA_EACH_SLOT(slot) {
-    FA_EACH_LANE(lane) {
-      values[slot][lane] = share.live(slot) >> lane & 1 ? stored[slot][lane] : S(-INFINITY);
-      summary.top = Larger()(summary.top, values[slot][lane]);
+  const auto read = [&](const Share& share) {
+    typename Own::Stored stored[kSlotCount];
+    Own::load(stored, launch.input, share);
+    S top = summary.top;
+    FA_EACH_SLOT(slot) {
+      FA_EACH_LANE(lane) {
+        values[slot][lane] = share.live(slot) >> lane & 1 ? stored[slot][lane] : S(-INFINITY);
+        top = Larger()(top, values[slot][lane]);
+      }
     }
-  }
-  summary.top = stage == Stage::kApply ? share.template merged<S>(launch).top
-                                       : across_group(summary.top, plan.low, plan.high, Larger());
-  FA_EACH_SLOT(slot) {
-    FA_EACH_LANE(lane) {
-      values[slot][lane] = Math<ThreadLanes<T>>::exp(values[slot][lane] - summary.top);
-      summary.sum += values[slot][lane];
+    return top;
+  };
+  const auto exponentiate = [&](const Share& share, S top) {
+    using M = Math<ThreadLanes<T>>;
+    summary = {top, kInRounds ? summary.sum * M::exp(summary.top - top) : 0};
+    FA_EACH_SLOT(slot) {
+      FA_EACH_LANE(lane) summary.sum += values[slot][lane] = M::exp(values[slot][lane] - top);
     }
+  };
+
+  for (int round = 0; round < last; ++round) {
+    exponentiate(whole.in_round(round), read(whole.in_round(round)));
   }
-  summary.sum = stage == Stage::kApply ? share.template merged<S>(launch).sum
+  const S own_top = read(whole.in_round(last));
+  const S top = stage == Stage::kApply ? whole.template merged<S>(launch).top
+                                       : across_group(own_top, plan.low, plan.high, Larger());
+  exponentiate(whole.in_round(last), top);
+  const S sum = stage == Stage::kApply ? whole.template merged<S>(launch).sum
                                        : across_group(summary.sum, plan.low, plan.high, Add());
-  if (stage == Stage::kSummarise) return share.publish(launch, summary);
-  const S scale = 1 / summary.sum;
-  FA_EACH_SLOT(slot) {
-    FA_EACH_LANE(lane) values[slot][lane] *= scale;
-    Stored result;
-    result.assign(values[slot]);
-    result.store(static_cast<T*>(launch.output) + share.offset(slot), share.live(slot));
+  if (stage == Stage::kSummarise) return whole.publish(launch, Summary<S>{top, sum});
+  const S scale = 1 / sum;
+  for (int round = last;; --round) {
+    Own::store(launch.output, whole.in_round(round),
+               [&](int slot, int lane) { return values[slot][lane] * scale; });
+    if (round == 0) break;
+    read(whole.in_round(round - 1));
+    exponentiate(whole.in_round(round - 1), top);
   }
 }
 
-template <class T, bool kPacked>
+template <class T, bool kPacked, bool kInRounds>
 __global__ void __launch_bounds__(kMostSoftmaxThreads)
     softmax_backward_kernel(const __grid_constant__ SoftmaxLaunch launch,
                             const __grid_constant__ SoftmaxPlan plan, const Stage stage) {
   using S = Wide<T>;
-  using Stored = std::conditional_t<kPacked, Packed<T>, Single<T>>;
-  constexpr int kSlotCount = softmax_slots(kDTypeOf<T>, Pass::kBackward, kPacked);
-  constexpr int kLanes = kPacked ? kPack : 1;
-  const LineShare<kSlotCount, kLanes> share(launch, plan);
+  using Own = Slots<T, Pass::kBackward, kPacked, kInRounds>;
+  constexpr int kSlotCount = Own::kSlotCount, kLanes = Own::kLanes;
+  const typename Own::Share whole(launch, plan);
+  const int last = kInRounds ? plan.rounds - 1 : 0;
 
-  Stored y[kSlotCount], grad[kSlotCount];
-  FA_EACH_SLOT(slot) {
-    y[slot].load(static_cast<const T*>(launch.input) + share.offset(slot), share.live(slot));
-    grad[slot].load(static_cast<const T*>(launch.grad) + share.offset(slot), share.live(slot));
-  }
+  typename Own::Stored y[kSlotCount], grad[kSlotCount];
+  const auto read = [&](int round) {
+    Own::load(y, launch.input, whole.in_round(round));
+    Own::load(grad, launch.grad, whole.in_round(round));
+  };
   S dot = 0;
-  if (stage == Stage::kApply) {
-    dot = share.template merged<S>(launch).sum;
-  } else {
+  for (int round = 0; round <= last; ++round) {
+    read(round);
+    const auto share = whole.in_round(round);
     FA_EACH_SLOT(slot) { FA_EACH_LANE(lane) dot = std::fma(y[slot][lane], grad[slot][lane], dot); }
-    dot = across_group(dot, plan.low, plan.high, Add());
   }
-  if (stage == Stage::kSummarise) return share.publish(launch, Summary<S>{0, dot});
-  FA_EACH_SLOT(slot) {
-    S values[kLanes];
-    FA_EACH_LANE(lane) values[lane] = y[slot][lane] * (grad[slot][lane] - dot);
-    Stored result;
-    result.assign(values);
-    result.store(static_cast<T*>(launch.output) + share.offset(slot), share.live(slot));
+  dot = stage == Stage::kApply ? whole.template merged<S>(launch).sum
+                               : across_group(dot, plan.low, plan.high, Add());
+  if (stage == Stage::kSummarise) return whole.publish(launch, Summary<S>{0, dot});
+  for (int round = last;; --round) {
+    Own::store(launch.output, whole.in_round(round),
+               [&](int slot, int lane) { return y[slot][lane] * (grad[slot][lane] - dot); });
+    if (round == 0) break;
+    read(round - 1);
   }
 }
 
@@ -202,20 +252,28 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % 32 == 0) summaries[0] = {top, sum};
 }
 
+template <class T, bool kPacked>
+auto choose_softmax_kernel(Pass pass, const SoftmaxPlan& plan) {
+  if (pass == Pass::kForward) {
+    return plan.rounds > 1 ? softmax_forward_kernel<T, kPacked, true>
+                           : softmax_forward_kernel<T, kPacked, false>;
+  }
+  return plan.rounds > 1 ? softmax_backward_kernel<T, kPacked, true>
+                         : softmax_backward_kernel<T, kPacked, false>;
+}
+
 template <class T>
 void run_softmax(const SoftmaxLaunch& launch, Queue queue) {
   const SoftmaxPlan planned = plan(launch);
-  const auto kernel =
-      launch.pass == Pass::kForward
-          ? (planned.packed ? softmax_forward_kernel<T, true> : softmax_forward_kernel<T, false>)
-          : (planned.packed ? softmax_backward_kernel<T, true> : softmax_backward_kernel<T, false>);
+  const auto kernel = planned.packed ? choose_softmax_kernel<T, true>(launch.pass, planned)
+                                     : choose_softmax_kernel<T, false>(launch.pass, planned);
   const auto run_stage = [&](Stage stage) {
     start(kernel, planned.blocks, planned.threads, queue, launch, planned, stage);
   };
-  if (planned.chunks == 1) return run_stage(Stage::kWhole);
+  if (planned.shares == 1) return run_stage(Stage::kWhole);
   run_stage(Stage::kSummarise);
   start(merge_summaries_kernel<Wide<T>>, ceil_div<int64_t>(planned.lines, kWarps), kThreads, queue,
-        static_cast<Summary<Wide<T>>*>(launch.workspace), planned.lines, planned.chunks);
+        static_cast<Summary<Wide<T>>*>(launch.workspace), planned.lines, planned.shares);
   run_stage(Stage::kApply);
 }
 

@@ -7,80 +7,104 @@
 
 namespace fused_act::cuda {
 
-// A pack's place: its first element, the gaps before that, and the packs left, counting this one.
-struct Place {
-  int64_t index;
-  int64_t gaps;
-  int left;
-};
-
-// The channels of a pack's lanes. An offset counts from `first` or, if complemented, from 0.
+// The channels of a pack's lanes. Where they are mixed, an offset counts from `first` or, if
+// complemented, from 0.
 struct LaneChannels {
+  enum { kSame, kConsecutive, kMixed } kind;
   int64_t first;
-  bool all_same;
   int offsets[kPack];
 };
 
 // kFlat promises dense operands and no channels, which leaves no division to do.
-template <bool kFlat>
+template <class T, bool kFlat>
 class Strip {
  public:
-  FA_DEVICE Strip(const Box& box, const Plan& plan) : box_(box), plan_(plan), tiling_(plan.tiling) {
+  FA_DEVICE Strip(const Launch& launch, const Plan& plan)
+      : launch_(launch), box_(launch.box), plan_(plan), tiling_(plan.tiling) {
     const bool shared = !kFlat && plan.block_per_tile;
     const uint32_t warp = threadIdx.x / 32;
     const uint32_t tile = shared ? blockIdx.x : blockIdx.x * kWarps + warp;
     row_tile_ = kFlat ? tile : tile / uint32_t(tiling_.column_tiles);
     column_tile_ = kFlat ? 0 : tile - row_tile_ * uint32_t(tiling_.column_tiles);
-    const int turn = shared ? warp : 0, turns = shared ? kWarps : 1;
+    const int turn = shared ? warp : 0;
     const int64_t row = row_tile_ * tiling_.tile_rows + turn;
     const int64_t rows_below = tiling_.rows - row;
     const bool ends_early = rows_below < tiling_.tile_rows - turn;
     const int tile_steps = ends_early ? int(rows_below) : tiling_.steps - turn;
-    const int steps = shared ? ceil_div(tile_steps, kWarps) : tile_steps;
-    first_ = {row * tiling_.width + column(), 0, steps};
-    index_step_ = turns * tiling_.stride;
-    lanes_ = first_lanes(tiling_.width - column());
-    last_lanes_ = lanes_ & first_lanes(box.size - first_.index - (steps - 1) * index_step_);
+    steps_ = shared ? ceil_div(tile_steps, kWarps) : tile_steps;
+
+    const int64_t first = row * tiling_.width + column();
+    first_byte_ = first >> 3;
+    const uint32_t lanes = column_lanes();
+    last_lanes_ = lanes & first_lanes(box_.size - first - (steps_ - 1) * plan.step);
     if (!last_lanes_) {
-      first_.left = lanes_ ? steps - 1 : 0;
-      last_lanes_ = lanes_;
+      steps_ = lanes ? steps_ - 1 : 0;
+      last_lanes_ = lanes;
     }
-    if (!kFlat && box.row) {
-      const int64_t gaps_per_row = tiling_.width / box.row, gaps_in_row = column() / box.row;
-      first_.gaps = row * gaps_per_row + gaps_in_row;
-      gaps_step_ = turns * gaps_per_row;
-      const int64_t before_gap = (gaps_in_row + 1) * box.row - column();
+    whole_steps_ = plan.aligned ? steps_ - (last_lanes_ != kWholePack) : 0;
+
+    int64_t gaps = 0;
+    if (!kFlat && box_.row) {
+      gaps = first / box_.row;
+      const int64_t before_gap = (gaps + 1) * box_.row - first;
       before_gap_ = before_gap < kPack ? int(before_gap) : kPack;
+    }
+    FA_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Operand& operand = launch.operands[slot];
+      const int64_t offset = kFlat ? first : operand.repeated ? 0 : first + gaps * operand.gap;
+      firsts_[slot] = static_cast<T*>(operand.data) + offset;
     }
   }
 
   // Only whole warps fall outside the matrix.
   FA_DEVICE bool outside() const { return row_tile_ >= tiling_.row_tiles; }
+  FA_DEVICE int steps() const { return steps_; }
+  // The usual case, which needs no check at all: every operand's pack is whole and aligned.
+  FA_DEVICE bool is_whole(int step) const { return step < whole_steps_; }
 
-  FA_DEVICE Place first() const { return first_; }
-  FA_DEVICE Place next(const Place& place) const {
-    return {place.index + index_step_, place.gaps + gaps_step_, place.left - 1};
-  }
-  // The pack's lanes that are inside the tensor.
-  FA_DEVICE uint32_t live(const Place& place) const {
-    return place.left == 1 ? last_lanes_ : lanes_;
+  FA_DEVICE int64_t mask_byte(int step) const {
+    return first_byte_ + uint32_t(step) * (plan_.step >> 3);
   }
 
-  template <class T>
-  FA_DEVICE void load(Packed<T>& packed, const Operand& operand, const Place& place) const {
-    packed.load(address<T>(operand, place), live(place), gap(operand));
+  template <class Visit>
+  FA_DEVICE void each_live_lane(int step, Visit visit) const {
+    if (is_whole(step)) {
+      FA_UNROLL
+      for (int lane = 0; lane < kPack; ++lane) visit(lane);
+      return;
+    }
+    FA_UNROLL
+    for (int lane = 0; lane < kPack; ++lane) {
+      if (live(step) >> lane & 1) visit(lane);
+    }
   }
-  template <class T>
-  FA_DEVICE void store(const Packed<T>& packed, const Operand& operand, const Place& place) const {
-    packed.store(address<T>(operand, place), live(place), gap(operand));
+
+  template <bool kWhole>
+  FA_DEVICE void load(Packed<T>& packed, Slot slot, int step) const {
+    if (kWhole) {
+      if (plan_.ahead && step + plan_.ahead < whole_steps_)
+        prefetch(address(slot, step + plan_.ahead));
+      return packed.load_whole(address(slot, step));
+    }
+    packed.load(address(slot, step), live(step), gap(slot));
+  }
+  FA_DEVICE void store(const Packed<T>& packed, Slot slot, int step) const {
+    if (is_whole(step)) return packed.store_whole(address(slot, step));
+    packed.store(address(slot, step), live(step), gap(slot));
   }
 
   // Lanes outside the matrix get a valid channel too.
   FA_DEVICE LaneChannels channels() const {
+    if (box_.inner == 1) {
+      const int64_t first = column() < box_.channels ? column() : column() % box_.channels;
+      if (first + kPack <= box_.channels) return {LaneChannels::kConsecutive, first, {}};
+    }
     const int64_t plane = column() / box_.inner, in_plane = (plane + 1) * box_.inner - column();
-    LaneChannels channels = {plane % box_.channels, in_plane >= kPack, {}};
+    LaneChannels channels = {LaneChannels::kSame, plane % box_.channels, {}};
     const int64_t before_wrap = box_.channels - channels.first;
-    if (channels.all_same) return channels;
+    if (in_plane >= kPack) return channels;
+    channels.kind = LaneChannels::kMixed;
     // Only the next eight columns matter, so 32 bits do.
     const int inner = box_.inner < kPack ? int(box_.inner) : kPack;
     const int wrap = before_wrap < kPack ? int(before_wrap) : kPack;
@@ -103,25 +127,27 @@ class Strip {
     S* partials = static_cast<S*>(all_partials) + which * plan_.partials;
     if (sums_by_plane(box_, tiling_)) return write_plane_sums(sums, partials);
     if (plan_.block_per_tile) {
-      all_reduce<kThreads>(sums, 5, 8, Add());
+      all_reduce<kThreads>(sums, 5, kThreadBits, Add());
       if (threadIdx.x >= 32) return;
     }
     FA_UNROLL
     for (int lane = 0; lane < kPack; ++lane) {
-      if (lanes_ >> lane & 1) partials[row_tile_ * tiling_.width + column() + lane] = sums[lane];
+      if (column_lanes() >> lane & 1)
+        partials[row_tile_ * tiling_.width + column() + lane] = sums[lane];
     }
   }
 
  private:
   FA_DEVICE int64_t tile_column() const { return column_tile_ * tiling_.tile_columns; }
   FA_DEVICE int64_t column() const { return tile_column() + threadIdx.x % 32 * kPack; }
-  FA_DEVICE Gap gap(const Operand& operand) const { return {before_gap_, kFlat ? 0 : operand.gap}; }
-
-  template <class T>
-  FA_DEVICE T* address(const Operand& operand, const Place& place) const {
-    T* data = static_cast<T*>(operand.data);
-    if (kFlat || plan_.dense) return data + place.index;
-    return operand.repeated ? data : data + (place.index + place.gaps * operand.gap);
+  FA_DEVICE uint32_t column_lanes() const { return first_lanes(tiling_.width - column()); }
+  // The pack's lanes that are inside the tensor.
+  FA_DEVICE uint32_t live(int step) const { return step == steps_ - 1 ? last_lanes_ : kWholePack; }
+  FA_DEVICE Gap gap(Slot slot) const {
+    return {before_gap_, kFlat ? 0 : launch_.operands[slot].gap};
+  }
+  FA_DEVICE T* address(Slot slot, int step) const {
+    return firsts_[slot] + uint32_t(step) * (kFlat ? kStepColumns : plan_.operand_steps[slot]);
   }
 
   template <class S>
@@ -137,19 +163,22 @@ class Strip {
     all_reduce<kThreads>(sides, 0, 5, Add());
     if (threadIdx.x % 32 != 0) return;
     partials += (row_tile_ * (tiling_.width / box_.inner) + plane) * plan_.pieces;
-    partials[column_tile_ - plane * box_.inner / tiling_.tile_columns] = sides[0];
-    if (next_plane < tile_column() + tiling_.tile_columns && next_plane < tiling_.width) {
-      partials[plan_.pieces] = sides[1];
-    }
+    const int64_t piece = column_tile_ - plane * box_.inner / tiling_.tile_columns;
+    const int64_t tile_end = tile_column() + tiling_.tile_columns;
+    partials[piece] = sides[0];
+    if (next_plane <= tile_end && piece + 1 < plan_.pieces) partials[piece + 1] = 0;
+    if (next_plane < tile_end && next_plane < tiling_.width) partials[plan_.pieces] = sides[1];
   }
 
+  const Launch& launch_;
   const Box& box_;
   const Plan& plan_;
   const GpuTiling& tiling_;
-  Place first_;
-  uint32_t row_tile_, column_tile_, lanes_, last_lanes_;
-  int before_gap_ = kPack;
-  int64_t index_step_, gaps_step_ = 0;
+  T* firsts_[kSlots];
+  int64_t first_byte_;
+  uint32_t row_tile_, column_tile_;
+  uint32_t last_lanes_;  // Only the last pack can be short: one at the edge has no row below it.
+  int steps_, whole_steps_, before_gap_ = kPack;
 };
 
 template <class Stored, class S>
@@ -157,10 +186,16 @@ FA_DEVICE void load_entries(S (&values)[kPack], const PerChannel& table,
                             const LaneChannels& channels) {
   const Stored* zeroth = static_cast<const Stored*>(table.data);
   const Stored* first = zeroth + channels.first * table.stride;
+  if (channels.kind == LaneChannels::kConsecutive) {
+    FA_UNROLL
+    for (int lane = 0; lane < kPack; ++lane)
+      values[lane] = Wide<Stored>(first[lane * table.stride]);
+    return;
+  }
   values[0] = Wide<Stored>(*first);
   FA_UNROLL
   for (int lane = 1; lane < kPack; ++lane) values[lane] = values[0];
-  if (channels.all_same) return;
+  if (channels.kind == LaneChannels::kSame) return;
   FA_UNROLL
   for (int lane = 1; lane < kPack; ++lane) {
     const int offset = channels.offsets[lane];

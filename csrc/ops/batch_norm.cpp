@@ -101,14 +101,14 @@ class BatchNormAct {
     // In training the input's gradient depends on the sums, and so takes a second pass.
     const bool two_passes = settings_.training && wants[kMain];
     const bool sums_wanted = two_passes || wants[kItsWeight] || wants[kItsBias];
-    const at::Tensor sums =
+    const PartialSums partial =
         prepare_pass((sums_wanted ? kWantSums : 0) | (wants[kItsResidual] ? kWantResidual : 0) |
                      (wants[kMain] && !two_passes ? kWantInput : 0))
             .run(*kernels_);
     if (!sums_wanted) return grads;
 
     const at::Tensor line = empty_table(2);
-    NormLaunch norm = norm_launch(Pass::kBackward, sums, statistics);
+    ChannelLaunch norm = norm_launch(ChannelStep::kNormBackward, partial.sums, statistics);
     norm.grad_weight = per_channel(grads[kItsWeight]);
     norm.grad_bias = per_channel(grads[kItsBias]);
     norm.grad_tilt = per_channel(line, channels_, 0);
@@ -138,27 +138,27 @@ class BatchNormAct {
     return call;
   }
 
-  NormLaunch norm_launch(Pass pass, const at::Tensor& sums, const at::Tensor& statistics) const {
-    NormLaunch norm;
-    norm.pass = pass;
+  ChannelLaunch norm_launch(ChannelStep step, const Sums& sums,
+                            const at::Tensor& statistics) const {
+    ChannelLaunch norm;
+    norm.step = step;
     norm.channels = channels_;
     norm.count = double(layout_.size()) / channels_;
     norm.momentum = settings_.momentum;
     norm.eps = settings_.eps;
-    norm.sum = per_channel(sums, channels_, 0);
-    norm.weighted_sum = per_channel(sums, channels_, 1);
+    norm.sums = sums;
     for (int i = 0; i < kStatistics; ++i)
       norm.statistics[i] = per_channel(statistics, channels_, i);
     return norm;
   }
 
-  void run(const NormLaunch& norm) const {
+  void run(const ChannelLaunch& norm) const {
     if (channels_ > 0) kernels_->run(norm, current_queue(layout_.options().device()));
   }
 
   void compute_statistics(const at::Tensor& input, const Inputs& inputs,
                           const at::Tensor& statistics) const {
-    at::Tensor sums;
+    PartialSums moments;
     PerChannel pivot;
     if (settings_.training && layout_.size() > 0) {
       // Moments about each channel's first element do not cancel, however large the mean.
@@ -166,14 +166,14 @@ class BatchNormAct {
       call.read(kInput, input);
       pivot = {call.launch.operands[kInput].data, layout_.dtype(), call.launch.box.inner};
       call.launch.tables[kCenter] = pivot;
-      sums = call.run(*kernels_);
+      moments = call.run(*kernels_);
       for (const at::Tensor& updated : running_) {
         if (updated.defined()) updated.mutable_data_ptr();  // Ends any copy-on-write sharing.
       }
     }
     const at::Tensor weight = materialized_if_defined(inputs[kItsWeight]);
     const at::Tensor bias = materialized_if_defined(inputs[kItsBias]);
-    NormLaunch norm = norm_launch(Pass::kForward, sums, statistics);
+    ChannelLaunch norm = norm_launch(ChannelStep::kNormForward, moments.sums, statistics);
     norm.pivot = pivot;
     norm.running_mean = per_channel(running_[0]);
     norm.running_var = per_channel(running_[1]);

@@ -96,22 +96,28 @@ void Call::mask(Mask mask, const at::Tensor& given) {
   launch.masks[mask] = const_cast<uint8_t*>(held_.back().const_data_ptr<uint8_t>());
 }
 
-at::Tensor Call::run(const Kernels& kernels) {
-  const int64_t count = launch.sum_count(), channels = launch.box.channels;
+PartialSums Call::run(const Kernels& kernels) {
+  const int count = launch.sum_count();
+  const int64_t channels = launch.box.channels;
   const at::TensorOptions options = layout_.options().dtype(torch_dtype(launch.sum_dtype()));
-  if (layout_.size() == 0) return count ? at::zeros({count * channels}, options) : at::Tensor();
   at::Tensor sums;
-  Partials partials;
-  if (count) {
-    partials = kernels.partials(launch);
-    sums = allocate(count * partials.groups * channels * partials.pieces, options);
-    if (partials.sparse) sums.zero_();
-    launch.partials = sums.mutable_data_ptr();
+  Partials shape;
+  if (layout_.size() == 0) {
+    if (count) sums = at::zeros({count * channels}, options);
+  } else {
+    if (count) {
+      shape = kernels.partials(launch);
+      sums = allocate(count * channels * shape.per_channel(), options);
+      launch.partials = sums.mutable_data_ptr();
+    }
+    kernels.run(launch, current_queue(options.device()));
+    for (const auto& [tensor, result] : copies_back_) tensor.copy_(result);
   }
-  kernels.run(launch, current_queue(options.device()));
-  for (const auto& [tensor, result] : copies_back_) tensor.copy_(result);
-  if (partials.groups * partials.pieces == 1) return sums;
-  return sums.view({count, partials.groups, channels, partials.pieces}).sum({1, 3}).view(-1);
+  if (shape.per_channel() > kMostPartials) {
+    sums = sums.view({count, shape.groups, channels, shape.pieces}).sum({1, 3}).view(-1);
+    shape = {};
+  }
+  return {sums, {count ? sums.const_data_ptr() : nullptr, launch.sum_dtype(), count, shape}};
 }
 
 }  // namespace fused_act

@@ -13,6 +13,12 @@ Queue current_queue(at::Device device);
 // `row` of a tensor that holds rows of `channels` elements; nothing for an undefined tensor.
 PerChannel per_channel(const at::Tensor& tensor, int64_t channels = 0, int64_t row = 0);
 
+// What a pass has summed by channel, if anything.
+struct PartialSums {
+  at::Tensor memory;
+  Sums sums;
+};
+
 class Call {
  public:
   // `formula` has everything but the pass and the pointers.
@@ -24,8 +30,7 @@ class Call {
   void bias(const at::Tensor& tensor);
   void mask(Mask mask, const at::Tensor& tensor);
 
-  // Returns the sums by channel, one array after the other, if the launch makes any.
-  at::Tensor run(const Kernels& kernels);
+  PartialSums run(const Kernels& kernels);
 
   Launch launch;
 

@@ -2,7 +2,6 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include "call.h"
 #include "masked_gradient.h"
 #include "plain.h"
 
@@ -32,6 +31,7 @@ Elementwise::Elementwise(const Kernels* kernels, const Formula& formula, const I
       formula_(formula),
       halves_dim_(halves_dim),
       layout_(halves_dim ? half(inputs[kMain].tensor_data(), *halves_dim, 1) : inputs[kMain]) {
+  if (inputs[kItsBias].defined()) bias_type_ = inputs[kItsBias].scalar_type();
   const bool gated = halves_dim || inputs[kItsGate].defined();
   features_ = choose_saving(formula, gated, inplace) | (gated ? kWithGate : 0) |
               (inputs[kItsBias].defined() ? kWithBias : 0) |
@@ -96,6 +96,17 @@ Elementwise::Inputs Elementwise::backward(const at::Tensor& grad, const Saved& s
                     : recorded_backward(grad, saved, request);
 }
 
+at::Tensor Elementwise::bias_gradient(const PartialSums& partial) const {
+  if (partial.sums.shape.per_channel() == 1) return partial.memory;
+  ChannelLaunch launch;
+  launch.channels = layout_.sizes()[formula_.bias_dim];
+  launch.sums = partial.sums;
+  at::Tensor gradient = allocate(launch.channels, layout_.options().dtype(bias_type_));
+  launch.grad_bias = per_channel(gradient);
+  kernels_->run(launch, current_queue(gradient.device()));
+  return gradient;
+}
+
 Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const Saved& saved,
                                                  const std::array<bool, kInputs>& wants) const {
   const KernelScope scope(layout_.options().device());
@@ -132,7 +143,7 @@ Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const S
     if (!saves_operands()) call.launch.features &= ~(kWithBias | kWithResidual);
     if (!(call.launch.features & (kWithBias | kWantSums)))
       call.launch.box.channels = call.launch.box.inner = 1;
-    grads[kItsBias] = call.run(*kernels_);
+    grads[kItsBias] = bias_gradient(call.run(*kernels_));
   }
   if (wants[kItsResidual]) grads[kItsResidual] = grads[kMain];
   if (!wants[kMain]) grads[kMain].reset();

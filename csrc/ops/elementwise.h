@@ -1,8 +1,8 @@
 // The elementwise formula as a differentiable operation: what it saves, and how it is launched.
 #pragma once
 
+#include "call.h"
 #include "formula.h"
-#include "layout.h"
 #include "node.h"
 
 namespace fused_act {
@@ -34,6 +34,7 @@ class Elementwise {
   template <class Array>
   Array split(Array tensors) const;
   Launch launch(Features features) const;
+  at::Tensor bias_gradient(const PartialSums& partial) const;
   Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
                            const Request<kInputs>& request) const;
   Tensors<2> recorded_slopes(const at::Tensor& grad, const Saved& saved,
@@ -44,6 +45,7 @@ class Elementwise {
   std::optional<int64_t> halves_dim_;
   Layout layout_;
   Features features_;
+  at::ScalarType bias_type_ = at::ScalarType::Undefined;
 };
 
 // The first half along `dim`, times the activation of the second.

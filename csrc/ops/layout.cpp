@@ -2,7 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/empty_strided.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/zeros.h>
 
 #include <numeric>
@@ -44,8 +44,13 @@ at::Tensor materialized(const at::Tensor& tensor) {
 }
 
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
-  if (!options.device().is_cpu()) return at::empty_strided(sizes, strides, options);
-  at::Tensor tensor = at::detail::empty_strided_cpu(sizes, strides, options.dtype().toScalarType());
+  const at::ScalarType type = options.dtype().toScalarType();
+  if (options.device().is_cuda()) {
+    return at::detail::empty_strided_generic(sizes, strides,
+                                             at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                             c10::DispatchKeySet(c10::DispatchKey::CUDA), type);
+  }
+  at::Tensor tensor = at::detail::empty_strided_cpu(sizes, strides, type);
   advise_huge_pages(tensor);
   return tensor;
 }

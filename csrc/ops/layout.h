@@ -15,6 +15,7 @@ at::ScalarType torch_dtype(DType dtype);
 // The tensor's values in real memory: no lazy negation, and no zero tensor.
 at::Tensor materialized(const at::Tensor& tensor);
 
+// Skips the dispatcher. A GPU must be the current device.
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options);
 inline at::Tensor allocate(int64_t size, at::TensorOptions options) {
   return allocate({size}, {1}, options);

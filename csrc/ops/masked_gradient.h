@@ -2,6 +2,7 @@
 // so one kernel gives derivatives of every order.
 #pragma once
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "elementwise.h"
@@ -19,7 +20,7 @@ class MaskedGradient {
   static at::Tensor apply(const Elementwise& chain, const at::Tensor& grad, const Saved& saved,
                           const Edge& anchor) {
     return run_recorded(MaskedGradient(chain),
-                        {attached(allocate(0, grad.options()), anchor),
+                        {attached(at::empty({0}, grad.options()), anchor),
                          saved[Elementwise::kItsPassed], saved[Elementwise::kItsPositive], grad});
   }
 

@@ -1,5 +1,6 @@
 // Piecewise-linear chains on the CPU as registered operators, which is the form that torch.compile
 // can call. fused_act/operators.py gives them their shapes and their derivative.
+#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include "../cpu/kernels.h"

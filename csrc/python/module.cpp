@@ -7,6 +7,7 @@
 #include "../ops/elementwise.h"
 #include "../ops/softmax.h"
 #include "../polynomials.h"
+#include "../tiling.h"
 #include "arguments.h"
 
 namespace fused_act {
@@ -166,6 +167,7 @@ void export_constants(py::module_& m) {
   m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();
   m.attr("FLOAT64_POLYNOMIALS") = polynomials<double>();
   m.attr("TAIL_KNEE") = kTailKnee;
+  m.attr("FEWEST_WHOLE_LINES") = kFewestWholeLines;
 }
 
 }  // namespace

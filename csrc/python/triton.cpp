@@ -12,7 +12,7 @@ namespace {
 
 using namespace pybind11::literals;
 
-constexpr int kStepsAtOnce = 8;
+constexpr int kWarps = 4;
 
 py::module_ launchers() { return py::module_::import("fused_act.triton.launchers"); }
 
@@ -37,13 +37,13 @@ py::tuple strided(const PerChannel& values, Queue queue) {
 class TritonKernels final : public Kernels {
  public:
   Partials partials(const Launch& launch) const override {
-    return tile_partials(launch.box, tile_for_gpu(launch, kStepsAtOnce));
+    return tile_partials(launch.box, tile_for_gpu(launch, kWarps));
   }
 
   void run(const Launch& launch, Queue queue) const override {
     const py::gil_scoped_acquire gil;
     const Box& box = launch.box;
-    const GpuTiling tiling = tile_for_gpu(launch, kStepsAtOnce);
+    const GpuTiling tiling = tile_for_gpu(launch, kWarps);
     const Partials shape = tile_partials(box, tiling);
     py::list operands, tables, masks;
     for (const Operand& operand : launch.operands) {
@@ -67,22 +67,21 @@ class TritonKernels final : public Kernels {
                                   sums_by_plane(box, tiling)));
   }
 
-  void run(const NormLaunch& n, Queue queue) const override {
+  void run(const ChannelLaunch& n, Queue queue) const override {
     const py::gil_scoped_acquire gil;
     const auto list = [&](std::initializer_list<PerChannel> all) {
       py::list result;
       for (const PerChannel& values : all) result.append(strided(values, queue));
       return result;
     };
-    const bool forward = n.pass == Pass::kForward;
-    const py::list tables =
-        forward
-            ? list(
-                  {n.sum, n.weighted_sum, n.pivot, n.running_mean, n.running_var, n.weight, n.bias})
-            : list({n.sum, n.weighted_sum, n.grad_weight, n.grad_bias, n.grad_tilt, n.grad_shift});
-    const at::Tensor statistics = pointer(n.statistics[0].data, n.statistics[0].dtype, queue);
-    launchers().attr("prepare_norm")(forward, tables, statistics, n.channels, n.count, n.momentum,
-                                     n.eps);
+    const py::list tables = n.step == ChannelStep::kNormForward
+                                ? list({n.pivot, n.running_mean, n.running_var, n.weight, n.bias})
+                                : list({n.grad_bias, n.grad_weight, n.grad_tilt, n.grad_shift});
+    const Sums& sums = n.sums;
+    launchers().attr("finish_channels")(int(n.step), pointer(sums.data, sums.dtype, queue), tables,
+                                        pointer(n.statistics[0].data, n.statistics[0].dtype, queue),
+                                        n.channels, sums.shape.per_channel(), sums.shape.pieces,
+                                        n.count, n.momentum, n.eps);
   }
 
   int64_t workspace_bytes(const SoftmaxLaunch& launch) const override {

@@ -25,6 +25,7 @@ _COPY_PROTOCOLS = (
     "__deepcopy__",
     "__prepare_scriptable__",
 )
+_OUR_MODULES = ("fused_act.nn", "fused_act.stylegan")
 _TORCHS = {ours: theirs for theirs, ours in DROP_INS.items()}
 
 
@@ -120,7 +121,8 @@ def _require_module(model: Any) -> None:
 def _parents(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules that may call activations, which leaves out the building blocks themselves."""
     for path, module in model.named_modules():
-        is_block = _package(type(module)) in ("torch", "fused_act") and not module._modules
+        is_library = _package(type(module)) == "torch" or type(module).__module__ in _OUR_MODULES
+        is_block = is_library and not module._modules
         if not (is_block or isinstance(module, torch.jit.ScriptModule)) and role_of(module) is None:
             yield path, module
 

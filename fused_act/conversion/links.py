@@ -5,6 +5,7 @@ otherwise it computes what was pending and makes the original call, in its origi
 new hook, a replaced module or an unexpected argument changes what is fused, never the result.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from .watchers import is_private, observers
 FEWEST_FOR_A_BIAS = 1 << 16
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_contiguous_strides = functools.lru_cache(1024)(make_contiguous_strides_for)
 _NORM_DIMENSIONS = dict(zip(NORMS, ((2, 3), (4,), (5,)), strict=True))
 
 
@@ -186,7 +188,7 @@ def _absorb_norm(pending: Pending, norm: Any) -> Pending | None:
         return None
     # For other layouts, torch's output would not have the input's strides.
     if x.is_contiguous():
-        if x.stride() != make_contiguous_strides_for(x.shape):
+        if x.stride() != _contiguous_strides(x.shape):
             return None
     elif x.dim() < 4 or not x.movedim(1, -1).is_contiguous():
         return None

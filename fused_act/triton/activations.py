@@ -62,8 +62,7 @@ def tanh_slope_at_output(y: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def tanh(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     e = m.expm1(tl.abs(x) * -2)
-    size = tl.abs(m.divide(e, e + 2, NARROW))
-    y = tl.where(x < 0, -size, tl.where(x == 0, x, size))
+    y = m.copysign(m.divide(e, e + 2, NARROW), x)
     return y, tanh_slope_at_output(y, a, b), True
 
 

@@ -48,6 +48,14 @@ def store_rounded(pointer: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
 
 
 @triton.jit
+def copysign(size: tl.tensor, sign: tl.tensor) -> tl.tensor:
+    bits: tl.constexpr = tl.uint64 if size.dtype == tl.float64 else tl.uint32
+    sign_bit = tl.full((), 1 << (size.dtype.primitive_bitwidth - 1), bits)
+    joined = tl.abs(size).to(bits, bitcast=True) | (sign.to(bits, bitcast=True) & sign_bit)
+    return joined.to(size.dtype, bitcast=True)
+
+
+@triton.jit
 def at_least(x: tl.tensor, low: tl.tensor) -> tl.tensor:
     return tl.where(x < low, low, x)
 
@@ -58,14 +66,24 @@ def at_most(x: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _approximate_reciprocal(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return 1 / x
+    else:  # `/` would spend as many instructions again on the range of x.
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
-    """For a `b` near 1. In fp32, `/` is approximate, and one correction makes up for that."""
-    if NARROW or a.dtype == tl.float64:
+    """For a `b` near 1. In fp32, one correction makes up for the approximation."""
+    if b.dtype == tl.float64:
         return a / b
     else:
-        reciprocal = 1 / b
+        reciprocal = _approximate_reciprocal(b)
         quotient = a * reciprocal
-        return tl.fma(tl.fma(-quotient, b, a), reciprocal, quotient)
+        return quotient if NARROW else tl.fma(tl.fma(-quotient, b, a), reciprocal, quotient)
 
 
 @triton.jit

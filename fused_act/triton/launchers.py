@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..extension import native
-from . import activations, normalization, pipeline
+from . import activations, channels, flat, pipeline, tiled
 from . import softmax as softmax_kernels
 
 Pointer = Tensor | None
@@ -29,6 +29,12 @@ _BACKWARD, _FROM_OUTPUT, _BIAS, _GRAD_RESIDUAL = (
 _DENSE, _STRIDED, _REPEATED = (
     c.value for c in (pipeline.DENSE, pipeline.STRIDED, pipeline.REPEATED)
 )
+
+_WITH_TABLES = pipeline.WITH_BIAS.value | pipeline.WITH_NORM.value
+
+# What a block takes of each operand.
+_FLAT_BYTES, _FLAT_WARPS = 4096, 4
+_AT_ONCE, _PACKS_PER_THREAD = 8, 2
 
 _compiled: dict[Any, Any] = {}
 
@@ -77,13 +83,37 @@ def elementwise(
     partials, partials_size, pieces, wide_planes = sums
     pointers, gaps, _ = zip(*operands, strict=True)
     from_output = direction == _BACKWARD and features & _FROM_OUTPUT
-    at_once = min(8, 1 << (steps - 1).bit_length())
+    dtype = next(pointer for pointer in pointers if pointer is not None).dtype
+    formula = {
+        "PASS": direction,
+        "ACTIVATION": getattr(activations, activation + "_slope_at_output" * bool(from_output)),
+        "SHAPE": native.KERNELS[activation],
+        "FEATURES": features,
+        "FORMS": tuple(
+            _REPEATED if repeated else _STRIDED if gap else _DENSE for _, gap, repeated in operands
+        ),
+        "DTYPE": _DTYPES[dtype],
+    }
+    if not row and partials is None and not features & _WITH_TABLES:
+        packs = _FLAT_BYTES // (8 * dtype.itemsize)
+        arguments = (*pointers, *masks, *scalars, *dropout, size)
+        _start(
+            flat.flat_kernel,
+            triton.cdiv(size, 8 * packs),
+            _FLAT_WARPS,
+            *arguments,
+            **formula,
+            PACKS=packs,
+        )
+        return
+
+    at_once = min(_AT_ONCE, 1 << (steps - 1).bit_length())
 
     def start(programs: int, unit: int, ragged_tile: int = -1) -> None:
         _start(
-            pipeline.elementwise_kernel,
+            tiled.tiled_kernel,
             programs,
-            max(1, at_once // 2),
+            max(1, at_once // _PACKS_PER_THREAD),
             *pointers,
             *gaps[:_GRAD_RESIDUAL],
             gaps[-1],
@@ -96,18 +126,10 @@ def elementwise(
             *box,
             *tiling[:6],
             *(partials, partials_size, pieces, ragged_tile),
-            PASS=direction,
-            ACTIVATION=getattr(activations, activation + "_slope_at_output" * bool(from_output)),
-            SHAPE=native.KERNELS[activation],
-            FEATURES=features,
-            FORMS=tuple(
-                _REPEATED if repeated else _STRIDED if gap else _DENSE
-                for _, gap, repeated in operands
-            ),
+            **formula,
             HAS_ROWS=row != 0,
             UNIT=unit,
             WIDE_PLANES=wide_planes,
-            DTYPE=_DTYPES[next(pointer for pointer in pointers if pointer is not None).dtype],
             STEPS_AT_ONCE=at_once,
             COLUMNS=step_columns,
         )
@@ -122,41 +144,45 @@ def elementwise(
         start(tiles, 8)
 
 
-def prepare_norm(
-    forward: bool,
+def finish_channels(
+    step: int,
+    partials: Pointer,
     tables: Sequence[tuple[Pointer, int]],
-    statistics: Tensor,
-    channels: int,
-    count: float,
-    momentum: float,
-    eps: float,
+    statistics: Pointer,
+    count: int,
+    *numbers: float,
 ) -> None:
-    programs = triton.cdiv(channels, normalization.BLOCK.value)
-    arguments = (tuple(tables), statistics, channels, count)
-    if forward:
-        _start(normalization.prepare_forward_kernel, programs, 4, *arguments, momentum, eps)
-    else:
-        _start(normalization.prepare_backward_kernel, programs, 4, *arguments)
+    """There are `count` channels. `numbers` are the rest of the kernel's arguments."""
+    programs = triton.cdiv(count, channels.BLOCK.value)
+    arguments = (partials, tuple(tables), statistics, count, *numbers)
+    _start(channels.channels_kernel, programs, 8, *arguments, STEP=step)
+
+
+# Elements in a softmax block, and in each of its warps.
+_SMALLEST, _ROUND, _FITTING, _PER_WARP = 2048, 8192, 16384, 1024
 
 
 class _SoftmaxPlan(NamedTuple):
     lines: int
     chunk: int
-    chunks: int
+    rounds: int
+    shares: int
 
 
-def _plan_softmax(length: int, inner: int) -> _SoftmaxPlan:
-    """A block holds at least 2,048 elements, and at most the 16,384 that fit its registers."""
+def _plan_softmax(outer: int, length: int, inner: int) -> _SoftmaxPlan:
     fewest_lines = min(32, triton.next_power_of_2(inner))
     chunk = triton.next_power_of_2(length)
-    if chunk * fewest_lines > 16384:
-        chunk = 8192 // fewest_lines
-    return _SoftmaxPlan(max(fewest_lines, 2048 // chunk), chunk, triton.cdiv(length, chunk))
+    if chunk * fewest_lines > _FITTING:
+        chunk = _ROUND // fewest_lines
+    lines, chunks = max(fewest_lines, _SMALLEST // chunk), triton.cdiv(length, chunk)
+    if outer * inner // lines >= native.FEWEST_WHOLE_LINES:
+        return _SoftmaxPlan(lines, chunk, chunks, 1)
+    return _SoftmaxPlan(lines, chunk, 1, chunks)
 
 
 def softmax_workspace(outer: int, length: int, inner: int) -> int:
-    chunks = _plan_softmax(length, inner).chunks
-    return 0 if chunks == 1 else 2 * outer * inner * chunks
+    shares = _plan_softmax(outer, length, inner).shares
+    return 0 if shares == 1 else 2 * outer * inner * shares
 
 
 def softmax(
@@ -168,25 +194,26 @@ def softmax(
     length: int,
     inner: int,
 ) -> None:
-    plan = _plan_softmax(length, inner)
+    plan = _plan_softmax(outer, length, inner)
     lines = outer * inner
 
     def run_stage(stage: tl.constexpr) -> None:
         _start(
             softmax_kernels.softmax_kernel,
-            triton.cdiv(lines, plan.lines) * plan.chunks,
-            max(4, plan.lines * plan.chunk // 1024),
-            *(input, grad, output, summaries, lines, length, inner, plan.chunks),
+            triton.cdiv(lines, plan.lines) * plan.shares,
+            max(4, plan.lines * plan.chunk // _PER_WARP),
+            *(input, grad, output, summaries, lines, length, inner, plan.shares, plan.rounds),
             STAGE=stage.value,
             AS_ROWS=inner == 1,
+            IN_ROUNDS=plan.rounds > 1,
             UNIT=1 if (length if inner == 1 else inner) % 8 else 8,
             LINES=plan.lines,
             CHUNK=plan.chunk,
         )
 
-    if plan.chunks == 1:
+    if plan.shares == 1:
         run_stage(softmax_kernels.WHOLE)
         return
     run_stage(softmax_kernels.SUMMARISE)
-    _start(softmax_kernels.merge_summaries_kernel, lines, 1, summaries, plan.chunks)
+    _start(softmax_kernels.merge_summaries_kernel, lines, 1, summaries, plan.shares)
     run_stage(softmax_kernels.APPLY)

@@ -16,7 +16,53 @@ def _lowest(like: tl.tensor) -> tl.tensor:
     return m.constant(like, -1.7976931348623157e308 if wide else -3.4028234663852886e38)
 
 
-@triton.jit(do_not_specialize=["lines", "length", "inner", "chunks"])
+@triton.jit
+def _read(io: tl.tuple, chunk: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+    """The chunk's offsets, which of them exist, its input and, in backward, its gradient."""
+    input, grad, line_start, spacing, length, real = io
+    position = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+    offsets, live = line_start + position * spacing, real & (position < length)
+    x = m.widen(tl.load(input + offsets, live, other=0.0))
+    if grad is None:
+        return offsets, live, tl.where(live, x, float("-inf")), x
+    else:
+        return offsets, live, x, m.widen(tl.load(grad + offsets, live, other=0.0))
+
+
+@triton.jit
+def _summarise(
+    x: tl.tensor,
+    upstream: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    FORWARD: tl.constexpr,
+    NARROW: tl.constexpr,
+) -> tl.tuple:
+    """Adds a chunk to its line's summary."""
+    if FORWARD:
+        new_top = m.at_least(tl.max(x, 1, keep_dims=True), top)
+        total *= m.exp(top - new_top, NARROW)
+        return new_top, total + tl.sum(m.exp(x - new_top, NARROW), 1, keep_dims=True)
+    else:
+        return top, total + tl.sum(x * upstream, 1, keep_dims=True)
+
+
+@triton.jit
+def _result(
+    x: tl.tensor,
+    upstream: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    FORWARD: tl.constexpr,
+    NARROW: tl.constexpr,
+) -> tl.tensor:
+    if FORWARD:
+        return m.exp(x - top, NARROW) * m.divide(m.constant(x, 1.0), total, NARROW)
+    else:
+        return x * (upstream - total)
+
+
+@triton.jit(do_not_specialize=["lines", "length", "inner", "shares", "rounds"])
 def softmax_kernel(
     input: tl.tensor,
     grad: tl.tensor,
@@ -25,51 +71,51 @@ def softmax_kernel(
     lines: tl.int64,
     length: tl.int64,
     inner: tl.int64,
-    chunks: tl.int32,
+    shares: tl.int32,
+    rounds: tl.int32,
     STAGE: tl.constexpr,
     AS_ROWS: tl.constexpr,
+    IN_ROUNDS: tl.constexpr,
     UNIT: tl.constexpr,
     LINES: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """Backward if there is a `grad`. UNIT divides the contiguous dimension."""
     narrow: tl.constexpr = input.dtype.element_ty.primitive_bitwidth == 16
-    chunk = (tl.program_id(0) % chunks).to(tl.int64)
-    line = (tl.program_id(0) // chunks).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
-    position = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+    forward: tl.constexpr = grad is None
+    share = (tl.program_id(0) % shares).to(tl.int64)
+    line = (tl.program_id(0) // shares).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     if AS_ROWS:
-        length = length // UNIT * UNIT
-        offsets = line * length + position
+        length, real = length // UNIT * UNIT, line < lines
+        io = (input, grad, line * length, 1, length, real)
     else:
-        inner, lines = inner // UNIT * UNIT, lines // UNIT * UNIT
-        offsets = (line // inner * (length - 1) + position) * inner + line
-    real = line < lines
-    live = real & (position < length)
-    x = m.widen(tl.load(input + offsets, live, other=0.0))
+        inner, real = inner // UNIT * UNIT, line < lines // UNIT * UNIT
+        io = (input, grad, line // inner * (length - 1) * inner + line, inner, length, real)
 
-    if grad is None:
-        x = tl.where(live, x, float("-inf"))
-        if STAGE == APPLY:
-            top = tl.load(summaries + 2 * chunks * line, real, other=0.0)
-        else:
-            top = m.at_least(tl.max(x, 1, keep_dims=True), _lowest(x))
-        terms = m.exp(x - top, narrow)
-    else:
-        upstream = m.widen(tl.load(grad + offsets, live, other=0.0))
-        top = tl.zeros((LINES, 1), x.dtype)
-        terms = x * upstream
+    total = m.widen(tl.zeros((LINES, 1), input.dtype.element_ty))
+    top = total + _lowest(total)
+    last = share + rounds - 1
+    if IN_ROUNDS:
+        for chunk in range(last):
+            _offsets, _live, early, early_upstream = _read(io, chunk, CHUNK)
+            top, total = _summarise(early, early_upstream, top, total, forward, narrow)
+    offsets, live, x, upstream = _read(io, last, CHUNK)
     if STAGE == APPLY:
-        total = tl.load(summaries + 2 * chunks * line + 1, real, other=1.0)
+        top = tl.load(summaries + 2 * shares * line, real, other=0.0)
+        total = tl.load(summaries + 2 * shares * line + 1, real, other=1.0)
     else:
-        total = tl.sum(terms, 1, keep_dims=True)
+        top, total = _summarise(x, upstream, top, total, forward, narrow)
 
     if STAGE == SUMMARISE:
-        tl.store(summaries + 2 * (chunks * line + chunk), top, real)
-        tl.store(summaries + 2 * (chunks * line + chunk) + 1, total, real)
-    elif grad is None:
-        m.store_rounded(output + offsets, terms * m.divide(m.constant(x, 1.0), total, narrow), live)
+        tl.store(summaries + 2 * (shares * line + share), top, real)
+        tl.store(summaries + 2 * (shares * line + share) + 1, total, real)
     else:
-        m.store_rounded(output + offsets, x * (upstream - total), live)
+        m.store_rounded(output + offsets, _result(x, upstream, top, total, forward, narrow), live)
+    if IN_ROUNDS:
+        for back in range(last):
+            offsets, live, x, upstream = _read(io, last - 1 - back, CHUNK)
+            result = _result(x, upstream, top, total, forward, narrow)
+            m.store_rounded(output + offsets, result, live)
 
 
 @triton.jit(do_not_specialize=["chunks"])

@@ -44,6 +44,9 @@ bool runs_on_current_device(Kernel) {
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_exp2(float x) { return std::exp2(x); }
 
+inline void store_at_once(uint4* to, uint4 chunk) { *to = chunk; }
+inline void prefetch(const void*) {}
+
 template <class T>
 uint32_t round_pair(float low, float high) {
   return T(low).x | uint32_t(T(high).x) << 16;

@@ -1,4 +1,4 @@
-// Batch norm's arithmetic by channel, between its passes over the tensor, for the CPU and CUDA.
+// The arithmetic by channel that follows a pass over the tensor, for the CPU and CUDA.
 #pragma once
 
 #include <cmath>
@@ -23,14 +23,38 @@ FA_INLINE void write(const PerChannel& values, int64_t channel, double value) {
   });
 }
 
+// A channel's sums, or a share of them.
+struct Totals {
+  double sum = 0;
+  double weighted_sum = 0;
+};
+
+// Adds every `stride`th of the channel's partial sums, from `first` on.
+FA_INLINE Totals add_partials(const ChannelLaunch& launch, int64_t c, int first, int stride) {
+  const Sums& sums = launch.sums;
+  const int pieces = int(sums.shape.pieces), count = sums.data ? int(sums.shape.per_channel()) : 0;
+  const auto add = [&](const auto* partials) {
+    const auto* weighted = partials + count * launch.channels;
+    Totals totals;
+    for (int i = first; i < count; i += stride) {
+      const int64_t at = (i / pieces * launch.channels + c) * pieces + i % pieces;
+      totals.sum += partials[at];
+      if (sums.count == 2) totals.weighted_sum += weighted[at];
+    }
+    return totals;
+  };
+  return sums.dtype == DType::kFloat64 ? add(static_cast<const double*>(sums.data))
+                                       : add(static_cast<const float*>(sums.data));
+}
+
 // From the moments about `pivot`, or else the running statistics, to the pipeline's tables.
-FA_INLINE void prepare_norm_forward(const NormLaunch& norm, int64_t c) {
+FA_INLINE void prepare_norm_forward(const ChannelLaunch& norm, int64_t c, Totals totals) {
   double mean = read(norm.running_mean, c), variance = read(norm.running_var, c);
-  if (norm.sum.data) {
+  if (norm.sums.data) {
     const double past_mean = mean, past_variance = variance, past = 1 - norm.momentum;
-    const double offset = read(norm.sum, c) / norm.count;
+    const double offset = totals.sum / norm.count;
     mean = read(norm.pivot, c) + offset;
-    variance = read(norm.weighted_sum, c) / norm.count - offset * offset;
+    variance = totals.weighted_sum / norm.count - offset * offset;
     if (variance < 0) variance = 0;
     const double unbiased = variance * norm.count / (norm.count - 1);
     write(norm.running_mean, c, past * past_mean + norm.momentum * mean);
@@ -49,12 +73,12 @@ FA_INLINE void prepare_norm_forward(const NormLaunch& norm, int64_t c) {
 
 // From the sums of dz and dz * (x - center) to the parameters' gradients, and to the line in
 // dx = scale * dz + tilt * (x - center) + shift.
-FA_INLINE void prepare_norm_backward(const NormLaunch& norm, int64_t c) {
+FA_INLINE void prepare_norm_backward(const ChannelLaunch& norm, int64_t c, Totals totals) {
   const double mean_error = read(norm.statistics[kMeanError], c);
   const double inv_std = read(norm.statistics[kInvStd], c);
   const double share = -read(norm.statistics[kNormScale], c) / norm.count;
-  const double grad_bias = read(norm.sum, c);
-  const double grad_weight = (read(norm.weighted_sum, c) - mean_error * grad_bias) * inv_std;
+  const double grad_bias = totals.sum;
+  const double grad_weight = (totals.weighted_sum - mean_error * grad_bias) * inv_std;
   const double tilt = share * grad_weight * inv_std;
   write(norm.grad_bias, c, grad_bias);
   write(norm.grad_weight, c, grad_weight);
@@ -62,11 +86,14 @@ FA_INLINE void prepare_norm_backward(const NormLaunch& norm, int64_t c) {
   write(norm.grad_shift, c, share * grad_bias - tilt * mean_error);
 }
 
-FA_INLINE void prepare_norm(const NormLaunch& norm, int64_t channel) {
-  if (norm.pass == Pass::kForward) {
-    prepare_norm_forward(norm, channel);
-  } else {
-    prepare_norm_backward(norm, channel);
+FA_INLINE void finish_channel(const ChannelLaunch& launch, int64_t channel, Totals totals) {
+  switch (launch.step) {
+    case ChannelStep::kBiasGradient:
+      return write(launch.grad_bias, channel, totals.sum);
+    case ChannelStep::kNormForward:
+      return prepare_norm_forward(launch, channel, totals);
+    case ChannelStep::kNormBackward:
+      return prepare_norm_backward(launch, channel, totals);
   }
 }
 

@@ -1,0 +1,71 @@
+"""The pipeline where there are no channels, sums or gaps, and so nothing to set up."""
+
+import triton
+import triton.language as tl
+
+from . import pipeline
+from .pipeline import FORWARD
+
+
+@triton.jit
+def _run(
+    io: tl.tuple,
+    state: tl.tuple,
+    PASS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHAPE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    FORMS: tl.constexpr,
+    NARROW: tl.constexpr,
+) -> None:
+    masks, scalars, key, drop_below = state
+    if PASS == FORWARD:
+        pipeline.forward(
+            io, None, masks, scalars, key, drop_below, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW
+        )
+    else:
+        pipeline.backward(io, None, masks, scalars, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW)
+
+
+@triton.jit(do_not_specialize=["drop_below", "size"])
+def flat_kernel(
+    input: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    grad: tl.tensor,
+    output: tl.tensor,
+    grad_residual: tl.tensor,
+    grad_gate: tl.tensor,
+    passed: tl.tensor,
+    positive: tl.tensor,
+    a: tl.float64,
+    b: tl.float64,
+    gain: tl.float64,
+    clamp: tl.float64,
+    keep_scale: tl.float64,
+    seed: tl.tensor,
+    drop_below: tl.int32,
+    size: tl.int64,
+    PASS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHAPE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    FORMS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PACKS: tl.constexpr,
+) -> None:
+    narrow: tl.constexpr = DTYPE.primitive_bitwidth == 16
+    pointers = (input, residual, gate, grad, output, grad_residual, grad_gate)
+    scalars = pipeline.rounded_scalars((a, b, gain, clamp, keep_scale), DTYPE)
+    state = ((passed, positive), scalars, 0 if seed is None else tl.load(seed), drop_below)
+    start = tl.program_id(0).to(tl.int64) * (8 * PACKS)
+    pack, lane = 8 * tl.arange(0, PACKS)[:, None], tl.arange(0, 8)[None, :]
+    # Only the last block has to check its elements, which rules out 16-byte accesses.
+    if start + 8 * PACKS <= size:
+        everywhere = tl.full((PACKS, 1), 1, tl.int1)
+        whole = (pointers, 0, start + pack, lane, 0, everywhere, everywhere)
+        _run(whole, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow)
+    else:
+        left = (size - start).to(tl.int32)
+        ragged = (pointers, 0, start + pack, lane, 0, pack + lane < left, pack < left)
+        _run(ragged, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow)

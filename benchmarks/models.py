@@ -4,6 +4,7 @@ import argparse
 import copy
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import results
@@ -11,11 +12,14 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
+import turns
 from torch import Tensor, nn
 
 import fused_act
-from fused_act.bench.command import isolated, steady_environment
-from fused_act.bench.timing import race, saved_storages
+from fused_act.bench.command import steady_environment
+from fused_act.bench.timing import peak_bytes, race, saved_storages
+
+Timer = Callable[[], turns.Row]
 
 
 class Vocoder(nn.Module):
@@ -54,6 +58,11 @@ class Decoder(nn.Module):
         return self.llama(tokens, use_cache=False).last_hidden_state
 
 
+def narrow_mlp() -> nn.Module:
+    """So small that the cost of each call is all there is to time."""
+    return nn.Sequential(*itertools.chain(*((nn.Linear(64, 64), nn.ReLU()) for _ in range(8))))
+
+
 def mlp() -> nn.Module:
     blocks = [(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.1)) for _ in range(4)]
     return nn.Sequential(*itertools.chain(*blocks), nn.Linear(512, 10))
@@ -65,12 +74,12 @@ class Model(NamedTuple):
     batches: tuple[int, int, int]
     """Small; usual on a CPU; usual on a GPU."""
     takes_tokens: bool = False
-    compiles_on_cpu: bool = True
 
 
 IMAGE = (3, 224, 224)
 MODELS = {
     "MLP": Model(mlp, (512,), (8, 1024, 65536)),
+    "Narrow MLP": Model(narrow_mlp, (64,), (8, 4096, 1 << 18)),
     "TransformerEncoderLayer": Model(
         lambda: nn.TransformerEncoderLayer(512, 8, batch_first=True), (128, 512), (1, 8, 256)
     ),
@@ -81,9 +90,14 @@ MODELS = {
     "HiFi-GAN-style stack": Model(Vocoder, (64, 4096), (1, 8, 256)),
     "ResNet-50": Model(torchvision.models.resnet50, IMAGE, (1, 4, 128)),
     "MobileNetV2": Model(torchvision.models.mobilenet_v2, IMAGE, (1, 8, 128)),
-    "EfficientNet-B0": Model(
-        torchvision.models.efficientnet_b0, IMAGE, (1, 8, 128), compiles_on_cpu=False
-    ),
+    "EfficientNet-B0": Model(torchvision.models.efficientnet_b0, IMAGE, (1, 8, 128)),
+}
+
+
+LAYERS = {
+    "Linear 512 to 2048": (partial(nn.Linear, 512, 2048), (128, 512)),
+    "3x3 convolution, 64 channels": (partial(nn.Conv2d, 64, 64, 3, padding=1), (64, 56, 56)),
+    "1x1 convolution, 32 to 128": (partial(nn.Conv2d, 32, 128, 1), (32, 56, 56)),
 }
 
 
@@ -92,22 +106,7 @@ def training_step(model: Any, x: Tensor) -> Callable[[], object]:
     return lambda: torch.autograd.grad(model(x).square().mean(), parameters)
 
 
-def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
-    """Above what was allocated before the step."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
-def measure_model(
-    name: str, batch: int, compiles: bool, options: argparse.Namespace
-) -> dict[str, Any]:
+def prepare_model(name: str, batch: int, compiles: bool, options: argparse.Namespace) -> Timer:
     spec, device = MODELS[name], torch.device(options.device)
     torch.manual_seed(0)
     shape = (batch, *spec.sample)
@@ -117,10 +116,30 @@ def measure_model(
     with torch.no_grad():
         outputs = [copy.deepcopy(model).eval()(x[:2]) for model in models.values()]
         torch.testing.assert_close(*outputs, rtol=1e-2, atol=1e-2 * outputs[0].abs().max().item())
-    if compiles and (spec.compiles_on_cpu or device.type != "cpu"):
+    if compiles:
         models["compile"] = torch.compile(copy.deepcopy(eager), dynamic=False)
+    return partial(time_models, name, models, x, options)
+
+
+def prepare_layer(name: str, batch: int, options: argparse.Namespace) -> Timer:
+    """`convert` moves a layer's bias into the activation. This is the case for that."""
+    build, sample = LAYERS[name]
+    layer = build().to(options.device)
+    models = {
+        "eager": nn.Sequential(layer, nn.ReLU(True)),
+        "bias kept": nn.Sequential(layer, fused_act.nn.ReLU(True)),
+        "bias moved": fused_act.convert(nn.Sequential(copy.deepcopy(layer), nn.ReLU(True))),
+    }
+    return partial(
+        time_models, name, models, torch.randn(batch, *sample, device=options.device), options
+    )
+
+
+def time_models(
+    name: str, models: dict[str, Any], x: Tensor, options: argparse.Namespace
+) -> turns.Row:
     steps = {kind: training_step(model, x) for kind, model in models.items()}
-    timings = race(steps, device, options.seconds)
+    timings = race(steps, x.device, options.seconds, device_time=False)
     saved = {}
     for kind, model in models.items():
         with saved_storages(model.parameters()) as sizes:
@@ -128,11 +147,11 @@ def measure_model(
         saved[kind] = sum(sizes.values())
     return {
         "model": name,
-        "batch": batch,
-        "seconds": {kind: timing.wall_seconds for kind, timing in timings.items()},
+        "batch": len(x),
+        "seconds": {kind: timing.seconds for kind, timing in timings.items()},
         "spread": max(timing.spread for timing in timings.values()),
         "saved_bytes": saved,
-        "peak_bytes": {kind: peak_bytes(step, device) for kind, step in steps.items()},
+        "peak_bytes": {kind: peak_bytes(step, x.device) for kind, step in steps.items()},
     }
 
 
@@ -153,7 +172,7 @@ def measure_monitor(options: argparse.Namespace) -> dict[str, Any]:
         return watched_step
 
     steps = {"eager": step, "sampled": watched(1), "unsampled": watched(10**9)}
-    timings = race(steps, device, 6 * options.seconds)
+    timings = race(steps, device, 6 * options.seconds, device_time=False)
     eager, sampled, unsampled = (timing.wall_seconds for timing in timings.values())
     seconds = {"eager": eager, "monitored": 0.1 * sampled + 0.9 * unsampled}
     return {
@@ -164,31 +183,46 @@ def measure_monitor(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def prepare(job: tuple[str, Callable[[], Timer]]) -> Timer:
+    return job[1]()
+
+
+def prepare_monitor(options: argparse.Namespace) -> Timer:
+    return partial(measure_monitor, options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", default=["models", "small_batch", "monitor"])
+    parser.add_argument("sections", nargs="*", help="default: all")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seconds", type=float, default=6, help="for each model")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
-    steady_environment()
-    usual = 1 if options.device == "cpu" else 2
-    jobs = {
+    on_cpu = options.device == "cpu"
+    if on_cpu:
+        steady_environment()
+    known = {
         "models": [
-            (measure_model, name, model.batches[usual], options.compile)
+            partial(
+                prepare_model, name, model.batches[1 if on_cpu else 2], options.compile, options
+            )
             for name, model in MODELS.items()
         ],
         "small_batch": [
-            (measure_model, name, model.batches[0], False) for name, model in MODELS.items()
+            partial(prepare_model, name, model.batches[0], False, options)
+            for name, model in MODELS.items()
         ],
-        "monitor": [(measure_monitor,)],
+        "layers": [partial(prepare_layer, name, 8 if on_cpu else 128, options) for name in LAYERS],
+        "monitor": [partial(prepare_monitor, options)],
     }
-    for section in options.sections:
-        rows = []
-        for job in jobs[section]:
-            rows.append(row := isolated(options.device, *job, options))
+    jobs = [(section, job) for section in options.sections or known for job in known[section]]
+    rows = {}
+    try:
+        for position, row in turns.run(options.device, prepare, jobs):
+            rows[position] = {"section": jobs[position][0], **row}
             print(row, flush=True)
-            results.store(options.device, section, rows)
+    finally:
+        results.store(options.device, [rows[position] for position in sorted(rows)])
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fused_act.bench.cases import Case
-from fused_act.bench.patterns import PATTERNS
+from fused_act.bench.patterns import IN_PLACE, PATTERNS
 
 LEVEL = 0.97
-SEED = 20270102
+SEED = 812986102
 
 CORE = ("relu", "leaky_relu", "sigmoid", "tanh")
 PLAIN = (*CORE, "elu", "selu", "threshold", "relu6", "gelu", "gelu_tanh", "silu", "softplus")
@@ -18,6 +18,16 @@ SAMPLE = ("relu", "tanh", "gelu", "bias_leaky_relu_gain", "swiglu", "softmax", "
 RESNET50 = ((64, 112, 112), (256, 56, 56), (128, 28, 28), (1024, 14, 14), (512, 7, 7), (2048, 7, 7))
 TINY = (4, 64)
 COMPILE = ("compile",)
+DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# torch hands GELU to oneDNN and tanh to MKL, which choose their instructions for themselves.
+WITHOUT_AVX = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+}
+
+Changes = dict[str, dict[str, Any]]
+"""The fields of a case that each column changes."""
 
 
 class Entry(NamedTuple):
@@ -25,6 +35,9 @@ class Entry(NamedTuple):
     target: float | None = None
     peers: tuple[str, ...] = ()
     """Besides eager: "compile", "ours_compiled", or "eager_again" as a check on the method."""
+    column: str | None = None
+    """Where the section's table is a grid, with a line for each pattern."""
+    measures_peak: bool = False
 
 
 class Section(NamedTuple):
@@ -33,15 +46,14 @@ class Section(NamedTuple):
 
 
 def _cpu_targets() -> Iterator[Entry]:
-    for name in PLAIN:
-        yield Entry(Case(name, TINY), 0.9)
-        for rows in (256, 1024, 4096):
-            yield Entry(Case(name, (rows, 1024)), 2.0 if name in ("tanh", "elu", "selu") else LEVEL)
-        yield Entry(Case(name, (4096, 4096)), 2.0)
-    for name, target in CHAINS.items():
-        yield Entry(Case(name, TINY), 2.0)
-        for shape in ((256, 1024), (1024, 1024), (4096, 1024), (4096, 4096)):
-            yield Entry(Case(name, shape), target)
+    sizes = {f"2^{10 + bits}": (1 << bits, 1024) for bits in (8, 10, 12)}
+    sizes = {"256": TINY, **sizes, "2^24": (4096, 4096)}
+    middle = {name: 2.0 if name in ("tanh", "elu", "selu") else LEVEL for name in PLAIN}
+    targets = {name: (0.9, *[target] * 3, 2.0) for name, target in middle.items()}
+    targets |= {name: (2.0, *[target] * 4) for name, target in CHAINS.items()}
+    for name, by_size in targets.items():
+        for (column, shape), target in zip(sizes.items(), by_size, strict=True):
+            yield Entry(Case(name, shape), target, column=column)
     for shape in (
         (1 << 18, 2),
         (1 << 16, 10),
@@ -64,12 +76,22 @@ def _gpu_targets() -> Iterator[Entry]:
     }
     large |= {"bias_leaky_relu_gain": 2.8, "bias_relu_dropout": 3.0}
     large |= dict.fromkeys(("sigmoid", "tanh", "gelu", "silu", "softmax"), LEVEL)
-    for backend in ("cpp", "triton"):
-        for name, target in large.items():
+    for name, target in large.items():
+        for backend in ("cpp", "triton"):
             yield Entry(Case(name, (16384, 4096), "bfloat16", backend=backend), target, COMPILE)
-        yield Entry(Case("relu", (1 << 18, 4096), "bfloat16", backend=backend), 1.15)
-    for name in (*CORE, *CHAINS):
+
+
+def _gpu_tiny() -> Iterator[Entry]:
+    for name in (*CORE, "gelu", "softmax", *CHAINS):
         yield Entry(Case(name, (64, 1024), "bfloat16"), 2.0 if name in CHAINS else LEVEL, COMPILE)
+    yield Entry(Case("relu", (64, 1024), "bfloat16", backend="triton"))
+
+
+def _gpu_softmax() -> Iterator[Entry]:
+    rows = [((1 << 26) // length, length) for length in (10, 128, 1024, 16384, 50257, 1 << 17)]
+    for shape in (*rows, (128, 21, 128, 128)):
+        for backend in ("cpp", "triton"):
+            yield Entry(Case("softmax", shape, "bfloat16", backend=backend), LEVEL, COMPILE)
 
 
 def _batch_norm(batch: int, dtype: str) -> Iterator[Entry]:
@@ -104,19 +126,36 @@ def _wide(exponents: tuple[int, ...]) -> Iterator[Entry]:
             yield Entry(Case(name, shape, dtype, mode=mode, layout=layout), 0.95, COMPILE)
 
 
-def _variations(shape: tuple[int, ...]) -> Iterator[Entry]:
-    for name in SAMPLE:
-        case = Case(name, shape)
-        yield from (Entry(replace(case, mode=mode)) for mode in ("inference", "double_backward"))
-        yield from (
-            Entry(replace(case, dtype=dtype)) for dtype in ("float64", "float16", "bfloat16")
-        )
-        yield Entry(replace(case, threads=1))
-    yield from (Entry(Case(name, shape, mode="inplace")) for name in CORE)
-    for name in ("relu", "bias_leaky_relu_gain"):
-        for size in (TINY, shape):
-            yield from (Entry(Case(name, size, interface=way)) for way in PATTERNS[name].interfaces)
-            yield Entry(Case(name, size, backend="torch"))
+def _variations(shape: tuple[int, ...], dtype: str, changes: Changes) -> Iterator[Entry]:
+    """Every pattern, with one thing changed at a time."""
+    modes = {
+        "training": "train",
+        "inference": "inference",
+        "in place": "inplace",
+        "double backward": "double_backward",
+    }
+    columns: Changes = {column: {"mode": mode} for column, mode in modes.items()}
+    columns |= {column: {"dtype": other} for column, other in DTYPES.items() if other != dtype}
+    for name in PATTERNS:
+        for column, change in (columns | changes).items():
+            if column != "in place" or name in IN_PLACE:
+                yield Entry(replace(Case(name, shape, dtype), **change), 0.95, column=column)
+
+
+def _interfaces(shapes: tuple[tuple[int, ...], ...], dtype: str) -> Iterator[Entry]:
+    for name, pattern in PATTERNS.items():
+        if name in CORE or "convert" in pattern.interfaces:
+            for shape in shapes:
+                case = Case(name, shape, dtype)
+                for way in pattern.interfaces:
+                    yield Entry(replace(case, interface=way), column=way)
+                yield Entry(replace(case, backend="torch"), column='"torch" back end')
+
+
+def _scaling(row_counts: tuple[int, ...], dtype: str) -> Iterator[Entry]:
+    for name in SAMPLE[::3]:
+        for rows in row_counts:
+            yield Entry(Case(name, (rows, 4096), dtype), measures_peak=True)
 
 
 def _compiled() -> Iterator[Entry]:
@@ -129,24 +168,28 @@ def sections(device: str) -> dict[str, Section]:
     if device != "cpu":
         return {
             "targets": Section(list(_gpu_targets())),
+            "tiny": Section(list(_gpu_tiny())),
+            "softmax": Section(list(_gpu_softmax())),
             "batch_norm": Section(list(_batch_norm(128, "bfloat16"))),
-            "wide": Section(list(_wide((16, 21, 26)))),
-            "variations": Section(list(_variations((8192, 4096)))),
+            "wide": Section(list(_wide((16, 21, 25)))),
+            "variations": Section(
+                list(_variations((8192, 4096), "bfloat16", {"Triton": {"backend": "triton"}}))
+            ),
+            "interfaces": Section(list(_interfaces(((64, 1024),), "bfloat16"))),
+            "scaling": Section(list(_scaling((26214, 1 << 18), "bfloat16"))),
         }
-    sample = [Entry(Case(name, (1024, 1024))) for name in SAMPLE]
+    portable = [Entry(Case(name, (1024, 1024)), 0.95, column="portable") for name in PATTERNS]
     large = [Entry(Case(name, (4096, 4096))) for name in (*CORE, *CHAINS)]
-    scaling = [
-        Entry(Case(name, (rows, 4096)))
-        for name in SAMPLE[::3]
-        for rows in (1638, 4096, 16384, 40960)
-    ]
     return {
         "targets": Section(list(_cpu_targets())),
         "batch_norm": Section(list(_batch_norm(16, "float32"))),
         "wide": Section(list(_wide((16, 19, 22)))),
-        "variations": Section(list(_variations((1024, 1024)))),
-        "scaling": Section(scaling),
+        "variations": Section(
+            list(_variations((1024, 1024), "float32", {"1 thread": {"threads": 1}}))
+        ),
+        "portable": Section(portable, WITHOUT_AVX),
+        "interfaces": Section(list(_interfaces((TINY, (1024, 1024)), "float32"))),
+        "scaling": Section(list(_scaling((4096, 16384, 40960), "float32"))),
         "compiled": Section(list(_compiled())),
         "huge_pages": Section(large, {"THP_MEM_ALLOC_ENABLE": "1"}),
-        "portable": Section(sample, {"ATEN_CPU_CAPABILITY": "default"}),
     }

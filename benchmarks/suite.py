@@ -5,42 +5,92 @@ import importlib.util
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import results
 import torch
 import torch._inductor.compile_fx  # Once here, and not in every fork.
+import turns
 from sections import Entry, sections
 
-from fused_act.bench.cases import Case, measure
-from fused_act.bench.command import HEADER, STEADY_ENVIRONMENT, format_row, isolated
-from fused_act.bench.patterns import PATTERNS, Function
+from fused_act import backend
+from fused_act.bench.cases import Case, contenders, measure
+from fused_act.bench.command import HEADER, STEADY_ENVIRONMENT, format_row
+from fused_act.bench.patterns import Function
+from fused_act.bench.timing import peak_bytes
 
 
 def liger(case: Case) -> dict[str, Function]:
     if case.device == "cpu" or importlib.util.find_spec("liger_kernel") is None:
         return {}
-    from liger_kernel.transformers import functional
+    if case.pattern == "swiglu":
+        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
-    ops = {"swiglu": functional.liger_swiglu}
-    if len(case.shape) == 2 and case.shape[1] <= 65536:
-        ops["softmax"] = functional.liger_softmax
-    return {"liger": ops[case.pattern]} if case.pattern in ops else {}
+        return {"liger": LigerSiLUMulFunction.apply}
+    if case.pattern == "softmax" and len(case.shape) == 2 and case.shape[1] <= 65536:
+        from liger_kernel.ops.softmax import LigerSoftmaxFunction
+
+        return {"liger": LigerSoftmaxFunction.apply}
+    return {}
 
 
-def measure_entry(entry: Entry, options: argparse.Namespace) -> dict[str, Any]:
+def compiled(function: Function) -> Function:
+    """torch.compile keeps its results by code object, so each case gets a new one."""
+
+    def call(*arguments: torch.Tensor) -> torch.Tensor:
+        return function(*arguments)
+
+    call.__code__ = call.__code__.replace()
+    return torch.compile(call, dynamic=False)
+
+
+def prepare(options: argparse.Namespace, entry: Entry) -> Callable[[], turns.Row]:
     case = replace(entry.case, device=options.device)
-    peers = liger(case)
-    eager, interfaces = PATTERNS[case.pattern].eager, PATTERNS[case.pattern].interfaces
-    ours = next(iter(interfaces.values()))
-    torch._dynamo.reset()
+    ours, eager = contenders(case).values()
     offered = {"eager_again": eager}
     if options.compile and entry.peers:
-        offered["compile"] = torch.compile(lambda *arguments: eager(*arguments), dynamic=False)
-        offered["ours_compiled"] = torch.compile(lambda *arguments: ours(*arguments), dynamic=False)
-    peers |= {name: offered[name] for name in entry.peers if name in offered}
-    return {**measure(case, options.seconds, peers), "target": entry.target}
+        offered |= {"compile": compiled(eager), "ours_compiled": compiled(ours)}
+    peers = {name: offered[name] for name in entry.peers if name in offered}
+    if entry.peers:
+        peers |= liger(case)
+    if case.device != "cpu" and (peers or case.backend == "triton"):
+        with backend(case.backend):
+            for function in (ours, *peers.values()):
+                case.run(case.chained(function), *case.tensors())
+
+    def time() -> turns.Row:
+        row = {
+            **measure(case, options.seconds, peers),
+            "target": entry.target,
+            "column": entry.column,
+        }
+        if entry.measures_peak:
+            tensors = case.tensors()
+            row["peak_bytes"] = {
+                name: peak_bytes(partial(case.run, function, *tensors), torch.device(case.device))
+                for name, function in contenders(case).items()
+            }
+        return row
+
+    return time
+
+
+def run_sections(names: list[str], options: argparse.Namespace) -> None:
+    known = sections(options.device)
+    jobs = [(name, entry) for name in names for entry in known[name].entries]
+    print(f"\n{', '.join(names)}\n{HEADER}")
+    rows = {}
+    try:
+        entries = [entry for _, entry in jobs]
+        for position, row in turns.run(options.device, partial(prepare, options), entries):
+            rows[position] = {"section": jobs[position][0], **row}
+            notes = [row[key] for key in ("mode", "layout", "interface", "backend")]
+            missed = ["MISSED"] * (row["against_eager"] < (row["target"] or 0))
+            print(format_row(row), f"{row['against_best']:.2f}x best", *notes, *missed, flush=True)
+    finally:
+        results.store(options.device, [rows[position] for position in sorted(rows)])
 
 
 def main() -> None:
@@ -52,25 +102,13 @@ def main() -> None:
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     known = sections(options.device)
-    if options.only is None:
-        for name in options.sections or known:
-            environment = {**os.environ, **STEADY_ENVIRONMENT, **(known[name].environment or {})}
-            subprocess.run(
-                [*sys.orig_argv, "--only", name],
-                executable=sys.executable,
-                env=environment,
-                check=True,
-            )
+    if options.only or options.device != "cpu":
+        run_sections([options.only] if options.only else options.sections or list(known), options)
         return
-
-    print(f"\n{options.only}\n{HEADER}")
-    rows = []
-    for entry in known[options.only].entries:
-        rows.append(row := isolated(options.device, measure_entry, entry, options))
-        notes = [row[key] for key in ("mode", "layout", "interface", "backend")]
-        missed = ["MISSED"] * (row["against_eager"] < (entry.target or 0))
-        print(format_row(row), f"{row['against_best']:.2f}x best", *notes, *missed, flush=True)
-        results.store(options.device, options.only, rows)
+    for name in options.sections or known:
+        environment = {**os.environ, **STEADY_ENVIRONMENT, **(known[name].environment or {})}
+        command = [*sys.orig_argv, "--only", name]
+        subprocess.run(command, executable=sys.executable, env=environment, check=True)
 
 
 if __name__ == "__main__":

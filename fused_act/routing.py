@@ -101,22 +101,23 @@ def batch_norm_act(
     residual: Tensor | None,
 ) -> Tensor:
     settings = (weight, bias, training, momentum, eps)
-    if residual is not None:
-        check(input, Chain(residual=residual))
-    if native is not None and not is_compiling():
-        if residual is not None and native.is_ordinary(input, residual):
-            if (dtype := result_dtype(input, residual)) != input.dtype:
-                # The norm keeps the input's dtype, and only then does the sum widen.
-                identity = Activation("identity")
-                normalized = batch_norm_act(identity, input, running, *settings, None)
-                return activate(activation, normalized, chain=Chain(residual=residual))
-            residual = _match(residual, input, dtype)
+    eager = native is not None and not is_compiling()
+    if eager:
         name, a, b = activation
         output = native.batch_norm_act(
             choice.backend, KERNEL_IDS[name], a, b, input, *running, *settings, residual
         )
         if output is not None:
             return output
+    if residual is not None:
+        check(input, Chain(residual=residual))
+    if eager and residual is not None and native.is_ordinary(input, residual):
+        if result_dtype(input, residual) != input.dtype:
+            # The norm keeps the input's dtype, and only then does the sum widen.
+            normalized = batch_norm_act(Activation("identity"), input, running, *settings, None)
+            return activate(activation, normalized, chain=Chain(residual=residual))
+        if (matched := _match(residual, input, input.dtype)) is not residual:
+            return batch_norm_act(activation, input, running, *settings, matched)
     if choice.backend in (CPP, TRITON):
         # A bad call gets torch's error, and a refused one leaves the statistics alone.
         mean, variance = (None if t is None else t.clone() for t in running)

@@ -49,7 +49,7 @@ def test_bench(tmp_path):
 
 
 def test_every_benchmark_case_checks_its_own_result(monkeypatch):
-    monkeypatch.setattr("fused_act.bench.timing._TURN_SECONDS", 0)
+    monkeypatch.setattr("fused_act.bench.timing._TURN_SECONDS", {"cpu": 0})
     cases = [
         Case(name, (40, 6, 5, 4), interface=interface)
         for name in PATTERNS
@@ -64,6 +64,16 @@ def test_every_benchmark_case_checks_its_own_result(monkeypatch):
     monkeypatch.setitem(PATTERNS["relu"].interfaces, "nn", abs)
     with pytest.raises(AssertionError, match="differs from eager"):
         measure(Case("relu", (40, 200)), 0)
+
+
+def test_the_benchmarks_converted_patterns_are_fused():
+    converted = [name for name in PATTERNS if "convert" in PATTERNS[name].interfaces]
+    assert len(converted) >= 6
+    for name in converted:
+        arguments, _ = Case(name, (8, 6)).tensors()
+        node = PATTERNS[name].interfaces["convert"](*arguments).grad_fn
+        assert node.name().startswith("Fused")
+        assert all(n is None or n.name().endswith("AccumulateGrad") for n, _ in node.next_functions)
 
 
 def test_the_digits_example(tmp_path):

@@ -17,7 +17,7 @@ from .timing import Step, race, saved_storages
 MODES = ("train", "inference", "inplace", "double_backward")
 LAYOUTS = ("contiguous", "channels_last", "chunked", "expanded_grad", "saturated")
 
-_TINY = 4096
+_TINY = {"cpu": 1 << 12, "cuda": 1 << 16}
 _CHAIN = 32
 _GPU_CACHE_BYTES = 50 << 20
 
@@ -35,10 +35,14 @@ class Case:
     threads: int | None = None
 
     @property
+    def is_tiny(self) -> bool:
+        """The call costs more than the kernel."""
+        return math.prod(self.shape) <= _TINY[torch.device(self.device).type]
+
+    @property
     def depth(self) -> int:
         """Tiny calls are chained, or the autograd engine's fixed cost would hide them."""
-        chains = math.prod(self.shape) <= _TINY and PATTERNS[self.pattern].keeps_shape
-        return _CHAIN if chains else 1
+        return _CHAIN if self.is_tiny and PATTERNS[self.pattern].keeps_shape else 1
 
     def _random(self, shape: Sequence[int], layout: str) -> Tensor:
         options: Any = {"dtype": getattr(torch, self.dtype), "device": self.device}
@@ -115,54 +119,62 @@ def _saved_bytes(function: Function, arguments: list[Tensor]) -> int:
     return sum(sizes.values())
 
 
-def measure(case: Case, seconds: float, peers: dict[str, Function] | None = None) -> dict[str, Any]:
-    """Times ours beside eager, `peers` and a copy. Times are for one call."""
+def contenders(case: Case) -> dict[str, Function]:
     pattern = PATTERNS[case.pattern]
-    interface = case.interface or next(iter(pattern.interfaces))
-    if interface not in pattern.interfaces:
+    if case.interface not in (None, *pattern.interfaces):
         raise ValueError(f"{case.pattern} is timed through {', '.join(pattern.interfaces)} only")
-    eager, ours = pattern.eager, pattern.interfaces[interface]
+    eager, ours = pattern.eager, pattern.interfaces[case.interface or pattern.usual_interface]
     if case.mode == "inplace":
         eager, ours = in_place(case.pattern)
-    contenders = {"ours": ours, "eager": eager, **(peers or {})}
+    return {"ours": ours, "eager": eager}
 
+
+def measure(case: Case, seconds: float, peers: dict[str, Function] | None = None) -> dict[str, Any]:
+    """Times ours beside eager, `peers` and a copy. Times are for one call.
+
+    On a GPU, ratios compare the device's time, or the wall time for a tiny case.
+    """
+    pattern, functions = PATTERNS[case.pattern], {**contenders(case), **(peers or {})}
     torch.manual_seed(0)
     arguments, grad = case.tensors()
     on_gpu = grad.is_cuda
     copies = min(16, _GPU_CACHE_BYTES * 2 // grad.nbytes + 1) if on_gpu else 1
     inputs = [(arguments, grad), *(case.tensors() for _ in range(copies - 1))]
 
-    def step(function: Function) -> Step:
-        chain, turns = case.chained(function), itertools.cycle(inputs)
+    def step(name: str, function: Function) -> Step:
+        # Liger's backward writes over its inputs.
+        own = [case.tensors() for _ in inputs] if name == "liger" else inputs
+        chain, turns = case.chained(function), itertools.cycle(own)
         return lambda: case.run(chain, *next(turns))
 
     buffers = itertools.cycle([(torch.empty_like(g), torch.randn_like(g)) for _, g in inputs])
-    steps = {name: step(function) for name, function in contenders.items()}
+    steps = {name: step(name, function) for name, function in functions.items()}
     steps["copy"] = lambda: Tensor.copy_(*next(buffers))
     with _threads(case.threads), backend(case.backend):
-        _verify(case, ours, eager)
+        _verify(case, functions["ours"], functions["eager"])
         timings = race(steps, grad.device, seconds)
-        saved = {name: _saved_bytes(contenders[name], arguments) for name in ("ours", "eager")}
+        saved = {name: _saved_bytes(functions[name], arguments) for name in ("ours", "eager")}
         threads = torch.get_num_threads()
 
     copy_rate = 2 * grad.nbytes / timings.pop("copy").seconds
     times = {name: timing.seconds / case.depth for name, timing in timings.items()}
+    walls = {name: timing.wall_seconds / case.depth for name, timing in timings.items()}
+    judged = walls if case.is_tiny else times
     trains = case.mode != "inference"
     moved = grad.nbytes * sum(pattern.streams[: 1 + trains])
     moved += grad.numel() * pattern.mask_bits * 2 // 8 * trains
     return {
         **asdict(case),
-        "interface": interface,
+        "interface": case.interface or pattern.usual_interface,
         "threads": threads,
         "group": pattern.group,
         "seconds": times,
-        "wall_seconds": {name: t.wall_seconds / case.depth for name, t in timings.items()}
-        if on_gpu
-        else None,
+        "wall_seconds": walls if on_gpu else None,
+        "by_wall_time": on_gpu and case.is_tiny,
         "spread": max(timings[name].spread for name in ("ours", "eager")),
         "gb_per_second": moved / times["ours"] / 1e9,
         "share_of_copy": moved / times["ours"] / copy_rate,
-        "against_eager": times["eager"] / times["ours"],
-        "against_best": min(t for name, t in times.items() if name != "ours") / times["ours"],
+        "against_eager": judged["eager"] / judged["ours"],
+        "against_best": min(t for name, t in judged.items() if name != "ours") / judged["ours"],
         "saved_bytes": saved,
     }

@@ -27,7 +27,7 @@ HEADER = (
 
 
 def format_row(row: dict[str, Any]) -> str:
-    seconds, saved = row["seconds"], row["saved_bytes"]
+    seconds, saved = row["wall_seconds" if row["by_wall_time"] else "seconds"], row["saved_bytes"]
     return (
         f"{row['pattern']:<25}{'x'.join(map(str, row['shape'])):<18}{row['dtype']:<9}"
         f"{seconds['ours'] * 1e6:>10.1f}{seconds['eager'] * 1e6:>10.1f}"
@@ -89,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", help="default: cuda if there is a GPU, else cpu")
     add("--backend", choices=NAMES, default="auto")
-    add("--interface", choices=("nn", "functional", "autograd", "stylegan"))
+    add("--interface", choices=("nn", "functional", "autograd", "stylegan", "convert"))
     add("--mode", choices=MODES, default="train", help="train is forward plus backward")
     add("--layout", choices=LAYOUTS, default="contiguous")
     add("--threads", type=int)
@@ -98,8 +98,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    steady_environment()
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cpu":
+        steady_environment()
     largest = (4096, 4096) if device == "cpu" else (16384, 4096)
     shapes = options.shape or [(4, 64), (256, 1024), (4096, 1024), largest]
     patterns = PATTERNS if "all" in options.activation else options.activation

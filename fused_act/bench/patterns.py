@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import autograd, functional, nn, stylegan
+from . import converted
 
 Function = Callable[..., Tensor]
 
@@ -31,22 +32,38 @@ class Pattern(NamedTuple):
     keeps_shape: bool = True
     is_random: bool = False
 
+    @property
+    def usual_interface(self) -> str:
+        return next(iter(self.interfaces))
+
 
 def _plain(
     name: str, module: str, *arguments: float, mask: bool = False, **keywords: Any
 ) -> Pattern:
+    function = getattr(functional, name)
     interfaces: dict[str, Function] = {
         "nn": getattr(nn, module)(*arguments, **keywords),
-        "functional": lambda x: getattr(functional, name)(x, *arguments, **keywords),
+        "functional": (lambda x: function(x, *arguments))
+        if arguments
+        else partial(function, **keywords),
     }
+    eager = getattr(torch.nn, module)(*arguments, **keywords)
     if hasattr(autograd, f"{module}Function"):
         interfaces["autograd"] = getattr(autograd, f"{module}Function").apply
-    eager = getattr(torch.nn, module)(*arguments, **keywords)
     return Pattern("plain", eager, interfaces, (2, 2 if mask else 3), int(mask))
 
 
+def _along_channels(bias: Tensor, x: Tensor) -> Tensor:
+    return bias if x.dim() == 2 else bias.view(-1, *[1] * (x.dim() - 2))
+
+
 def _add_bias(x: Tensor, bias: Tensor) -> Tensor:
-    return x + (bias if x.dim() == 2 else bias.view(-1, *[1] * (x.dim() - 2)))
+    return x + _along_channels(bias, x)
+
+
+def _by_channel(model: torch.nn.Module) -> Function:
+    call = converted.lazily(model)
+    return lambda x, bias: call(x, _along_channels(bias, x))
 
 
 def _bias_act(activation: str | torch.nn.Module, **keywords: float) -> Function:
@@ -107,7 +124,10 @@ PATTERNS: dict[str, Pattern] = {
     "residual_relu": Pattern(
         "fused",
         lambda x, residual: (x + residual).relu_(),
-        {"functional": lambda x, residual: functional.relu(x, residual=residual)},
+        {
+            "functional": lambda x, residual: functional.relu(x, residual=residual),
+            "convert": converted.lazily(converted.ResidualReLU()),
+        },
         *((3, 2), 1, ("same",)),
     ),
     "bias_relu": Pattern(
@@ -116,6 +136,8 @@ PATTERNS: dict[str, Pattern] = {
         {
             "functional": lambda x, bias: functional.relu(x, bias=bias, bias_dim=1),
             "nn": _bias_act("relu"),
+            "convert": _by_channel(converted.ResidualReLU()),
+            "stylegan": partial(stylegan.bias_act, act="relu", gain=1),
         },
         *((2, 2), 1, ("channel",)),
     ),
@@ -134,6 +156,7 @@ PATTERNS: dict[str, Pattern] = {
             ),
             "nn": _bias_act(nn.LeakyReLU(SLOPE), gain=GAIN),
             "stylegan": partial(stylegan.bias_act, act="lrelu"),
+            "convert": _by_channel(converted.LeakyGain(SLOPE, GAIN)),
         },
         *((2, 2), 1, ("channel",)),
     ),
@@ -145,6 +168,7 @@ PATTERNS: dict[str, Pattern] = {
                 x, bias=bias, bias_dim=1, dropout=DROPOUT
             ),
             "nn": _bias_act("relu", dropout=DROPOUT),
+            "convert": _by_channel(converted.ReLUDropout(DROPOUT)),
         },
         *((2, 2), 1, ("channel",)),
         is_random=True,
@@ -152,13 +176,16 @@ PATTERNS: dict[str, Pattern] = {
     "gated_tanh": Pattern(
         "fused",
         lambda x, gate: torch.tanh(x) * torch.sigmoid(gate),
-        {"functional": functional.gated_tanh},
+        {"functional": functional.gated_tanh, "convert": converted.lazily(converted.GatedTanh())},
         *((3, 5), 0, ("same",)),
     ),
     "swiglu": Pattern(
         "fused",
         lambda x, gate: F.silu(x) * gate,
-        {"functional": lambda x, gate: functional.silu(x, gate=gate)},
+        {
+            "functional": lambda x, gate: functional.silu(x, gate=gate),
+            "convert": converted.lazily(converted.SwiGLU()),
+        },
         *((3, 5), 0, ("same",)),
     ),
     "swiglu_packed": Pattern(
@@ -176,9 +203,12 @@ PATTERNS: dict[str, Pattern] = {
 }
 
 
+IN_PLACE = ("relu", "leaky_relu", "sigmoid", "tanh", "elu", "selu", "relu6", "silu")
+
+
 def in_place(name: str) -> tuple[Function, Function]:
     """Eager's and our in-place forms of a plain pattern, each after the copy that it needs."""
-    if name not in ("relu", "leaky_relu", "sigmoid", "tanh", "elu", "selu", "relu6", "silu"):
+    if name not in IN_PLACE:
         raise ValueError(f"{name} has no in-place form to time")
     eager = getattr(torch, f"{name}_", None) or partial(getattr(F, name), inplace=True)
     ours = partial(getattr(functional, name), inplace=True)

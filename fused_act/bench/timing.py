@@ -1,5 +1,6 @@
 """Times contenders side by side."""
 
+import itertools
 import random
 import statistics
 import time
@@ -11,7 +12,7 @@ import torch
 
 Step = Callable[[], object]
 
-_TURN_SECONDS = 0.004
+_TURN_SECONDS = {"cpu": 0.004, "cuda": 0.002}
 
 
 class Timing(NamedTuple):
@@ -43,12 +44,14 @@ def _on_device(step: Step, calls: int, wall: float) -> float:
     return start.elapsed_time(end) / 1000 / calls
 
 
-def race(steps: dict[str, Step], device: torch.device, seconds: float) -> dict[str, Timing]:
+def race(
+    steps: dict[str, Step], device: torch.device, seconds: float, device_time: bool = True
+) -> dict[str, Timing]:
     """Takes turns in a shuffled order, so that no one always inherits another's cache or heap."""
     calls = {}
     for name, step in steps.items():
         _wall(step, 2, device)
-        calls[name] = max(1, int(_TURN_SECONDS / _wall(step, 1, device)))
+        calls[name] = max(1, int(_TURN_SECONDS[device.type] / _wall(step, 1, device)))
     walls: dict[str, list[float]] = {name: [] for name in steps}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     shuffler = random.Random(0)
@@ -60,7 +63,7 @@ def race(steps: dict[str, Step], device: torch.device, seconds: float) -> dict[s
             steps[name]()
             wall = _wall(steps[name], calls[name], device)
             walls[name].append(wall)
-            on_gpu = device.type == "cuda"
+            on_gpu = device_time and device.type == "cuda"
             samples[name].append(_on_device(steps[name], calls[name], wall) if on_gpu else wall)
     return {name: _summarise(samples[name], walls[name]) for name in steps}
 
@@ -68,6 +71,20 @@ def race(steps: dict[str, Step], device: torch.device, seconds: float) -> dict[s
 def _summarise(samples: list[float], walls: list[float]) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4)
     return Timing(median, (high - low) / median, statistics.median(walls))
+
+
+def peak_bytes(step: Step, device: torch.device) -> int:
+    """Above what was allocated before the step."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    recorded: Any = profile.kineto_results
+    events = (event for event in recorded.events() if event.name() == "[memory]")
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import results
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -116,6 +115,9 @@ def prepare_model(name: str, batch: int, compiles: bool, options: argparse.Names
     with torch.no_grad():
         outputs = [copy.deepcopy(model).eval()(x[:2]) for model in models.values()]
         torch.testing.assert_close(*outputs, rtol=1e-2, atol=1e-2 * outputs[0].abs().max().item())
+    if device.type != "cpu":  # Loads the libraries' kernels while others do too.
+        for model in models.values():
+            training_step(model, x[:2])()
     if compiles:
         models["compile"] = torch.compile(copy.deepcopy(eager), dynamic=False)
     return partial(time_models, name, models, x, options)
@@ -183,8 +185,8 @@ def measure_monitor(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def prepare(job: tuple[str, Callable[[], Timer]]) -> Timer:
-    return job[1]()
+def prepare(job: Callable[[], Timer]) -> Timer:
+    return job()
 
 
 def prepare_monitor(options: argparse.Namespace) -> Timer:
@@ -216,13 +218,8 @@ def main() -> None:
         "monitor": [partial(prepare_monitor, options)],
     }
     jobs = [(section, job) for section in options.sections or known for job in known[section]]
-    rows = {}
-    try:
-        for position, row in turns.run(options.device, prepare, jobs):
-            rows[position] = {"section": jobs[position][0], **row}
-            print(row, flush=True)
-    finally:
-        results.store(options.device, [rows[position] for position in sorted(rows)])
+    for row in turns.run(options.device, prepare, jobs):
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

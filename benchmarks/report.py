@@ -1,8 +1,11 @@
 """Writes the tables and the chart of the manual from results/. Each goes between its markers."""
 
+import math
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +36,12 @@ def shape(row: Row) -> str:
 
 
 def ratio(row: Row) -> str:
-    text = f"{row['against_eager']:.2f}x"
-    return (
-        f"**{text}** (target {row['target']:g}x)"
-        if row["against_eager"] < (row["target"] or 0)
-        else text
-    )
+    text = f"{row['against_eager']:.2f}"
+    return f"**{text}x**" if float(text) < (row["target"] or 0) else f"{text}x"
+
+
+def microseconds(times: dict[str, float], name: str) -> str:
+    return f"{times[name] * 1e6:,.1f}" if name in times else ""
 
 
 def variant(row: Row) -> str:
@@ -47,27 +50,52 @@ def variant(row: Row) -> str:
     return ", ".join([shape(row), *notes, *["1 thread"] * (row["threads"] == 1)])
 
 
-def listing(rows: Iterable[Row]) -> str:
+def listing(rows: list[Row]) -> str:
+    """A GPU's rows have both clocks: first the one that the ratios use, then ours by the other."""
+    peers = dict.fromkeys(name for row in rows for name in row["seconds"])
+    clock, other = "seconds", "wall_seconds"
+    if rows[0]["by_wall_time"]:
+        clock, other = other, clock
+    columns: dict[str, Callable[[Row], Any]] = {"pattern": itemgetter("pattern"), "case": variant}
+    for name in peers:
+        columns[f"{name}, µs"] = lambda row, name=name: microseconds(row[clock], name)
+    columns["against eager"] = ratio
+    if any(row["target"] for row in rows):
+        columns["target"] = lambda row: f"{row['target']:g}x" if row["target"] else ""
+    if len(peers) > 2:
+        columns["against best"] = lambda row: f"{row['against_best']:.2f}x"
+    columns["of copy"] = lambda row: f"{row['share_of_copy']:.0%}"
+    columns["spread"] = lambda row: f"{row['spread']:.0%}"
+    if rows[0][other]:
+        title = "ours, device µs" if other == "seconds" else "ours, wall µs"
+        columns[title] = lambda row: microseconds(row[other], "ours")
+    return table(list(columns), ([cell(row) for cell in columns.values()] for row in rows))
+
+
+def grid(rows: list[Row], line_of: Callable[[Row], str] = itemgetter("pattern")) -> str:
+    """The ratios to eager by line and column, then a listing of the rows that have no column."""
+    cells = {(line_of(row), row["column"]): ratio(row) for row in rows if row["column"]}
+    lines, columns = (dict.fromkeys(key[side] for key in cells) for side in (0, 1))
+    body = ([line, *(cells.get((line, column), "") for column in columns)] for line in lines)
+    parts = [table(("pattern", *columns), body)] if cells else []
+    if rest := [row for row in rows if not row["column"]]:
+        parts.append(listing(rest))
+    return "\n\n".join(parts)
+
+
+def scaling(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[Any, ...]:
-        times = (f"{row['seconds'][name] * 1e6:,.1f}" for name in ("ours", "eager"))
-        names = (row["pattern"], row["interface"], variant(row))
-        return *names, *times, ratio(row), f"{row['spread']:.0%}", f"{row['share_of_copy']:.0%}"
+        size, names = math.prod(row["shape"]), ("ours", "eager")
+        times = (f"{row['seconds'][name] / size * 1e12:,.2f}" for name in names)
+        return (
+            row["pattern"],
+            shape(row),
+            *times,
+            *(f"{row['peak_bytes'][name] / size:.2f}" for name in names),
+        )
 
-    header = ("pattern", "through", "case", "ours, µs", "eager, µs", "ratio", "spread", "of copy")
+    header = ("pattern", "shape", "ours, ps", "eager, ps", "ours, peak bytes", "eager, peak bytes")
     return table(header, map(line, rows))
-
-
-def by_size(rows: list[Row]) -> str:
-    """One line for each pattern that was timed at the common sizes, then the rest."""
-    sizes = list(dict.fromkeys(map(variant, rows)))[:5]
-    cells = {(row["pattern"], variant(row)): ratio(row) for row in rows}
-    patterns = dict.fromkeys(row["pattern"] for row in rows)
-    whole = [name for name in patterns if all((name, size) in cells for size in sizes)]
-    grid = table(
-        ("pattern", *sizes), ([name, *(cells[name, size] for size in sizes)] for name in whole)
-    )
-    rest = listing(row for row in rows if row["pattern"] not in whole)
-    return f"{grid}\n\n{rest}" if whole else rest
 
 
 def means(rows: list[Row]) -> str:
@@ -156,14 +184,19 @@ def machine(stored: dict[str, Any]) -> str:
 
 
 def render(stored: dict[str, Any], name: str) -> str:
-    section = {"means": "wide", "worst": "wide"}.get(name, name)
-    rows = [row for row in stored["rows"] if name == "machine" or row["section"] == section]
+    sections = {"means": ["wide"], "worst": ["wide"], "variations": ["variations", "portable"]}
+    rows = [
+        row
+        for row in stored["rows"]
+        if name == "machine" or row["section"] in sections.get(name, [name])
+    ]
     if not rows:
         return "Not measured."
     if name == "machine":
         return machine(stored)
-    formats = {"targets": by_size, "means": means, "worst": worst, "compiled": compiled}
-    return formats.get(name, models if "model" in rows[0] else listing)(rows)
+    formats = {"means": means, "worst": worst, "compiled": compiled, "scaling": scaling}
+    formats["interfaces"] = partial(grid, line_of=lambda row: f"{row['pattern']}, {shape(row)}")
+    return formats.get(name, models if "model" in rows[0] else grid)(rows)
 
 
 def draw_chart(stored: dict[str, Any]) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import results
 import torch
 import torch._inductor.compile_fx  # Once here, and not in every fork.
 import turns
@@ -81,16 +80,10 @@ def run_sections(names: list[str], options: argparse.Namespace) -> None:
     known = sections(options.device)
     jobs = [(name, entry) for name in names for entry in known[name].entries]
     print(f"\n{', '.join(names)}\n{HEADER}")
-    rows = {}
-    try:
-        entries = [entry for _, entry in jobs]
-        for position, row in turns.run(options.device, partial(prepare, options), entries):
-            rows[position] = {"section": jobs[position][0], **row}
-            notes = [row[key] for key in ("mode", "layout", "interface", "backend")]
-            missed = ["MISSED"] * (row["against_eager"] < (row["target"] or 0))
-            print(format_row(row), f"{row['against_best']:.2f}x best", *notes, *missed, flush=True)
-    finally:
-        results.store(options.device, [rows[position] for position in sorted(rows)])
+    for row in turns.run(options.device, partial(prepare, options), jobs):
+        notes = [row[key] for key in ("mode", "layout", "interface", "backend")]
+        missed = ["MISSED"] * (row["against_eager"] < (row["target"] or 0))
+        print(format_row(row), f"{row['against_best']:.2f}x best", *notes, *missed, flush=True)
 
 
 def main() -> None:

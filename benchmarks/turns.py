@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import queue
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import results
 import torch
 import torch._inductor.config
 
@@ -16,30 +18,46 @@ Prepare = Callable[[Any], Callable[[], Row]]
 """Compiles what a job needs, and returns the function that times it."""
 
 
-def run(device: str, prepare: Prepare, jobs: Sequence[Any]) -> Iterator[tuple[int, Row]]:
-    """Yields each job's position and row. A failure is raised once the other jobs are done."""
+def run(device: str, prepare: Prepare, jobs: Sequence[tuple[str, Any]]) -> Iterator[Row]:
+    """Times each section's jobs, and stores every row as it comes."""
+    work = [job for _, job in jobs]
     if device == "cpu":
-        for position, job in enumerate(jobs):
-            yield position, isolated(device, _prepare_and_time, prepare, job)
-        return
-    # Compiling for a GPU takes far longer than timing, so all the cores do that first.
+        timed: Any = enumerate(isolated(device, _prepare_and_time, prepare, job) for job in work)
+    else:
+        timed = _in_workers(prepare, work)
+    rows = {}
+    for position, row in timed:
+        rows[position] = {"section": jobs[position][0], **row}
+        results.store(device, [rows[each] for each in sorted(rows)])
+        yield row
+
+
+def _in_workers(prepare: Prepare, jobs: Sequence[Any]) -> Iterator[tuple[int, Row]]:
+    """Compiling for a GPU takes far longer than timing, so all the cores do that first."""
     count = min(len(jobs), os.cpu_count() or 1, 14)
     context = multiprocessing.get_context("spawn")
-    shared = (context.Barrier(count), context.Lock(), context.SimpleQueue())
-    numbered = list(enumerate(jobs))
-    for index in range(count):
-        context.Process(
-            target=_work, args=(prepare, numbered[index::count], *shared), daemon=True
-        ).start()
-    failures = []
-    for _ in jobs:
-        position, outcome = shared[-1].get()
+    ready, turn, outcomes = context.Barrier(count), context.Lock(), context.Queue()
+    shares = [list(enumerate(jobs))[index::count] for index in range(count)]
+    workers = [
+        context.Process(target=_work, args=(prepare, share, ready, turn, outcomes), daemon=True)
+        for share in shares
+    ]
+    for worker in workers:
+        worker.start()
+    left, failures = len(jobs), 0
+    while left and not any(worker.exitcode for worker in workers):
+        try:
+            position, outcome = outcomes.get(timeout=1)
+        except queue.Empty:
+            continue
+        left -= 1
         if isinstance(outcome, str):
-            failures.append(f"{jobs[position]}\n{outcome}")
+            failures += 1
+            print(f"FAILED: {jobs[position]}\n{outcome}", flush=True)
         else:
             yield position, outcome
-    if failures:
-        raise RuntimeError("\n".join(failures))
+    if left or failures:
+        raise SystemExit(f"{left + failures} of {len(jobs)} cases were not timed")
 
 
 def _prepare_and_time(prepare: Prepare, job: Any) -> Row:
@@ -49,11 +67,12 @@ def _prepare_and_time(prepare: Prepare, job: Any) -> Row:
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     """The result, or the text of the error."""
     try:
-        return function(*arguments)
+        torch.cuda.empty_cache()
+        result = function(*arguments)
+        torch.cuda.empty_cache()
+        return result
     except Exception:
         return traceback.format_exc()
-    finally:
-        torch.cuda.empty_cache()
 
 
 def _work(

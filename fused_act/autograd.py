@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .activations import NAMED, Activation
 from .backends import choice
@@ -18,7 +18,7 @@ from .routing import activate
 class _ActivationFunction(torch.autograd.Function):
     @classmethod
     def _apply(cls, activation: Activation, input: Tensor) -> Tensor:
-        if native is not None and not is_compiling():
+        if native is not None and not is_dynamo_compiling():
             name, a, b = activation
             operation = native.plan(choice.backend, KERNEL_IDS[name], a, b, input)
             if operation is not None:

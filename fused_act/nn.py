@@ -18,7 +18,7 @@ class ReLU(nn.ReLU):
         if torch.jit.is_scripting():
             return F.relu(input, self.inplace)
         else:
-            return functional.relu(input, self.inplace)
+            return activate(NAMED["relu"], input, self.inplace)
 
 
 class LeakyReLU(nn.LeakyReLU):
@@ -44,7 +44,7 @@ class ReLU6(nn.ReLU6):
         elif self.min_val != 0 or self.max_val != 6:
             return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
         else:
-            return functional.relu6(input, self.inplace)
+            return activate(NAMED["relu6"], input, self.inplace)
 
 
 class Sigmoid(nn.Sigmoid):
@@ -52,7 +52,7 @@ class Sigmoid(nn.Sigmoid):
         if torch.jit.is_scripting():
             return torch.sigmoid(input)
         else:
-            return functional.sigmoid(input)
+            return activate(NAMED["sigmoid"], input)
 
 
 class Tanh(nn.Tanh):
@@ -60,7 +60,7 @@ class Tanh(nn.Tanh):
         if torch.jit.is_scripting():
             return torch.tanh(input)
         else:
-            return functional.tanh(input)
+            return activate(NAMED["tanh"], input)
 
 
 class ELU(nn.ELU):
@@ -76,7 +76,7 @@ class SELU(nn.SELU):
         if torch.jit.is_scripting():
             return F.selu(input, self.inplace)
         else:
-            return functional.selu(input, self.inplace)
+            return activate(NAMED["selu"], input, self.inplace)
 
 
 class GELU(nn.GELU):
@@ -92,7 +92,7 @@ class SiLU(nn.SiLU):
         if torch.jit.is_scripting():
             return F.silu(input, self.inplace)
         else:
-            return functional.silu(input, self.inplace)
+            return activate(NAMED["silu"], input, self.inplace)
 
 
 class Softplus(nn.Softplus):

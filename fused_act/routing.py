@@ -7,7 +7,7 @@ shape and dtype. Such a call is checked here, and offered again once its operand
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import extension, operators, philox, reference
 from .activations import Activation
@@ -22,7 +22,7 @@ def activate(
     activation: Activation, input: Tensor, inplace: bool = False, chain: Chain = _ALONE
 ) -> Tensor:
     """The elementwise formula."""
-    eager = native is not None and not is_compiling()
+    eager = native is not None and not is_dynamo_compiling()
     if eager:
         name, a, b = activation
         output = native.activate(choice.backend, KERNEL_IDS[name], a, b, input, inplace, chain)
@@ -64,7 +64,7 @@ def _activate_ordinary(
 
 
 def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
-    if native is not None and not is_compiling():
+    if native is not None and not is_dynamo_compiling():
         name, a, b = activation
         output = native.glu(choice.backend, KERNEL_IDS[name], a, b, input, dim)
         if output is not None:
@@ -80,7 +80,7 @@ def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
 
 
 def softmax(input: Tensor, dim: int) -> Tensor:
-    if native is not None and not is_compiling():
+    if native is not None and not is_dynamo_compiling():
         output = native.softmax(choice.backend, input, dim)
         if output is not None:
             return output
@@ -101,7 +101,7 @@ def batch_norm_act(
     residual: Tensor | None,
 ) -> Tensor:
     settings = (weight, bias, training, momentum, eps)
-    eager = native is not None and not is_compiling()
+    eager = native is not None and not is_dynamo_compiling()
     if eager:
         name, a, b = activation
         output = native.batch_norm_act(

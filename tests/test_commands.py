@@ -73,7 +73,8 @@ def test_the_benchmarks_converted_patterns_are_fused():
         arguments, _ = Case(name, (8, 6)).tensors()
         node = PATTERNS[name].interfaces["convert"](*arguments).grad_fn
         assert node.name().startswith("Fused")
-        assert all(n is None or n.name().endswith("AccumulateGrad") for n, _ in node.next_functions)
+        earlier = {before.name() for before, _ in node.next_functions if before}
+        assert earlier <= {"torch::autograd::AccumulateGrad", "CloneBackward0"}
 
 
 def test_the_digits_example(tmp_path):

@@ -49,13 +49,13 @@ FA_INLINE float approximate_exp2(float x) {
 
 // The compiler may split a plain store, to share part of it with another branch.
 FA_DEVICE void store_at_once(uint4* to, uint4 chunk) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(chunk.x), "r"(chunk.y),
-               "r"(chunk.z), "r"(chunk.w)
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
                : "memory");
 }
 
 FA_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 template <class T>

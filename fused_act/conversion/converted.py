@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ..extension import native
 from .links import Link
@@ -175,7 +175,7 @@ class FusedMethod:
         module = self.__self__
         own = getattr(type(module), self.__name__)
         # Compilers do their own fusing, and tracers must record standard operators.
-        if not torch.compiler.is_compiling() and native is not None and native.is_ordinary():
+        if not is_dynamo_compiling() and native is not None and native.is_ordinary():
             conversion = module.__dict__.get(_ATTRIBUTE)
             if conversion is not None and self.__name__ in conversion.accepted:
                 original, function = conversion.compiled(module, self.__name__)

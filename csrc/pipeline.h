@@ -195,13 +195,17 @@ class Pipeline {
 
   FA_INLINE void through_operands(Io& io, Values& grad) const {
     const Values z = pre_activation(io);
-    // Computed first, so that the value below shares its exponential.
     [[maybe_unused]] Values slope;
-    if constexpr (kSmooth) FA_EACH(i) slope[i] = Act::slope(m_, z[i]);
     if (has(kWithGate | kWithClamp)) {
+      // Side by side, so that they share an exponential and nothing of it stays in registers.
       Values y;
-      FA_EACH(i) y[i] = Act::value(m_, z[i]) * scalars_.gain;
+      FA_EACH(i) {
+        if constexpr (kSmooth) slope[i] = Act::slope(m_, z[i]);
+        y[i] = Act::value(m_, z[i]) * scalars_.gain;
+      }
       through_clamp_and_gate(io, y, grad);
+    } else if constexpr (kSmooth) {
+      FA_EACH(i) slope[i] = Act::slope(m_, z[i]);
     }
     if (has(kWithGain)) scale(grad, scalars_.gain);
     if constexpr (kSmooth) FA_EACH(i) grad[i] *= slope[i];

@@ -36,16 +36,15 @@ def cuda_kernels():
 
 
 def test_cuda_kernels_do_not_spill(cuda_kernels):
-    """The exceptions are backward through a whole gated chain, in 32 and 64 bits."""
     assert len(cuda_kernels) > 300
-    spills = {name: stack for name, stack in cuda_kernels.items() if stack}
-    assert all(re.search(r"E[fd]LNS_4PassE1ELj42\d{8}", name) for name in spills), spills
-    assert max(spills.values(), default=0) <= 64
+    assert not [name for name, stack in cuda_kernels.items() if stack]
 
 
 def test_cuda_kernels_move_16_bytes_and_divide_only_in_their_set_up(cuda_kernels):
     names = [
-        name for name in cuda_kernels if re.search(r"(Threshold|Tanh)E(f|13__nv_bfloat16)", name)
+        name
+        for name in cuda_kernels
+        if re.search(r"(Threshold|Tanh|Gelu)E(f|13__nv_bfloat16)", name)
     ]
     listing = cuobjdump("-sass", "-arch", "sm_90", "-fun", ",".join(names), native.__file__)
     bodies = listing.split("Function : ")[1:]

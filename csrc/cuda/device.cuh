@@ -54,10 +54,6 @@ FA_DEVICE void store_at_once(uint4* to, uint4 chunk) {
                : "memory");
 }
 
-FA_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-
 template <class T>
 FA_DEVICE uint32_t round_pair(float low, float high) {
   if constexpr (std::is_same_v<T, Half>) {
@@ -65,6 +61,12 @@ FA_DEVICE uint32_t round_pair(float low, float high) {
   } else {
     return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
   }
+}
+
+// What the thread whose index differs in bit 0 offers. The whole warp must call it.
+FA_DEVICE uint4 from_neighbour(uint4 offered) {
+  const auto trade = [](uint32_t word) { return __shfl_xor_sync(~0u, word, 1); };
+  return {trade(offered.x), trade(offered.y), trade(offered.z), trade(offered.w)};
 }
 
 template <class S, int N, class Combine>

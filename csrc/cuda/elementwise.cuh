@@ -129,8 +129,9 @@ template <class Act, class T, Pass kPass, Features kPossible>
 constexpr int kResidentBlocks = [] {
   const bool light = kPass == Pass::kForward || kOnlyMasks<Act, kPossible>;
   if (sizeof(T) == 8) return 1;
-  if (kPossible == kLoneFeatures) return light ? 5 : 4;
-  if (kPossible == kUngatedFeatures) return light ? 4 : 2;
+  const bool reads_two_masks = kPass == Pass::kBackward && Act::kShape == Shape::kLeaky;
+  if (kPossible == kLoneFeatures) return (light ? 5 : 4) - (sizeof(T) == 4);
+  if (kPossible == kUngatedFeatures && !reads_two_masks) return light ? 4 : 2;
   return light ? 3 : 2;
 }();
 

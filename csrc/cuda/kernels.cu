@@ -6,7 +6,7 @@ namespace fused_act::cuda {
 namespace {
 
 // The low bits of the thread index choose a channel, and the threads that share one take turns.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     channels_kernel(const __grid_constant__ ChannelLaunch launch, const int channel_bits) {
   const int64_t channel = (int64_t(blockIdx.x) << channel_bits) + threadIdx.x % (1 << channel_bits);
   const int turn = threadIdx.x >> channel_bits;

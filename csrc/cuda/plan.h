@@ -13,15 +13,12 @@ constexpr int kThreadBits = 8;
 constexpr int kThreads = 1 << kThreadBits;
 constexpr int kWarps = kThreads / 32;
 
-constexpr int kAhead = 0;
-
 struct Plan {
   GpuTiling tiling;
   bool block_per_tile;  // Its warps then take turns at the rows; otherwise each has its own tile.
   bool aligned;  // Every pack of every operand starts at a multiple of 16 bytes, with no gap.
   int64_t step;  // Elements from one of a thread's packs to the next.
   int64_t operand_steps[kSlots];  // The same in each operand's memory.
-  int ahead;
   int64_t pieces;
   int64_t partials;  // In each array of sums.
   int64_t blocks;
@@ -39,8 +36,8 @@ inline Plan plan(const Launch& launch) {
   plan.block_per_tile =
       launch.sum_count() > 0 && !sums_by_plane(box, tiling) && tiling.tile_rows >= kWarps;
   plan.step = tiling.stride * (plan.block_per_tile ? kWarps : 1);
-  plan.ahead = kAhead;
-  plan.aligned = box.row % 8 == 0;
+  // Threads store wide packs in pairs, and no gap may part those.
+  plan.aligned = box.row % (size_of(launch.dtype) > 2 ? 16 : 8) == 0;
   for (int slot = 0; slot < kSlots; ++slot) {
     const Operand& operand = launch.operands[slot];
     const int64_t gaps = operand.gap ? plan.step / box.row : 0;
@@ -67,15 +64,19 @@ constexpr int kMostSoftmaxThreads = 1024;
 constexpr int kFittingBits = 10;
 constexpr int kRoundBits = 9;
 
+FA_INLINE constexpr int softmax_lanes(DType dtype, bool packed) {
+  return packed ? 16 / size_of(dtype) : 1;
+}
+
 // How many packs, or single elements, a thread holds: 32 registers' worth, or half that in rounds.
 FA_INLINE constexpr int softmax_slots(DType dtype, Pass pass, bool packed, bool in_rounds) {
   const int bytes = pass == Pass::kForward ? size_of(wide(dtype)) : 2 * size_of(dtype);
-  const int slots = packed ? 16 / bytes : dtype == DType::kFloat64 ? 8 : 16;
-  return in_rounds ? ceil_div(slots, 2) : slots;
+  const int slots = packed ? 128 / (bytes * softmax_lanes(dtype, true)) : bytes > 4 ? 8 : 16;
+  return in_rounds ? slots / 2 : slots;
 }
 
 struct SoftmaxPlan {
-  bool packed;    // Rows, read in the tensor's aligned packs of 8. Otherwise, element by element.
+  bool packed;    // Rows, read in the tensor's aligned 16 bytes. Otherwise, element by element.
   int low, high;  // The bits of the thread index that tell a group's threads apart.
   int threads;
   int64_t lines;
@@ -89,9 +90,8 @@ inline SoftmaxPlan plan(const SoftmaxLaunch& launch) {
   plan.packed = launch.inner == 1 && launch.length >= 16;
   plan.lines = launch.outer * launch.inner;
   // A row that starts inside a pack can touch one more.
-  const int64_t slots = !plan.packed        ? launch.length
-                        : launch.length % 8 ? launch.length / 8 + 2
-                                            : launch.length / 8;
+  const int lanes = softmax_lanes(launch.dtype, plan.packed);
+  const int64_t slots = launch.length / lanes + (launch.length % lanes ? 2 : 0);
   const auto threads = [&](bool in_rounds) {
     return ceil_div<int64_t>(slots,
                              softmax_slots(launch.dtype, launch.pass, plan.packed, in_rounds));

@@ -91,8 +91,9 @@ class LineShare {
 
   FA_DEVICE int64_t offset(int slot) const { return first_ + slot * step_ * spacing_; }
   FA_DEVICE uint32_t live(int slot) const {
-    if constexpr (kLanes == 1) return slot * step_ < left_;
-    return first_lanes(left_ - slot * step_) & (slot == 0 ? ~0u << skipped_ : ~0u);
+    if constexpr (kLanes == 1) return slot * step_ < left_in_chunk();
+    return first_lanes<kLanes>(left_in_chunk() - slot * step_) &
+           (slot == 0 ? ~0u << skipped_ : ~0u);
   }
 
   // The merged summary replaces the line's first.
@@ -106,6 +107,10 @@ class LineShare {
   }
 
  private:
+  FA_DEVICE int left_in_chunk() const {
+    return left_ < 0 ? 0 : left_ < kSlotCount * step_ ? int(left_) : kSlotCount * step_;
+  }
+
   int64_t first_, left_, summary_, own_summary_, spacing_ = 1;
   int step_, skipped_ = 0;
 };
@@ -122,9 +127,10 @@ class LineShare {
 template <class T, Pass kPass, bool kPacked, bool kInRounds>
 struct Slots {
   using S = Wide<T>;
-  using Stored = std::conditional_t<kPacked, Packed<T>, Single<T>>;
+
   static constexpr int kSlotCount = softmax_slots(kDTypeOf<T>, kPass, kPacked, kInRounds);
-  static constexpr int kLanes = kPacked ? kPack : 1;
+  static constexpr int kLanes = softmax_lanes(kDTypeOf<T>, kPacked);
+  using Stored = std::conditional_t<kPacked, Packed<T, kLanes>, Single<T>>;
   using Share = LineShare<kSlotCount, kLanes>;
 
   static FA_DEVICE void load(Stored (&stored)[kSlotCount], const void* from, const Share& share) {

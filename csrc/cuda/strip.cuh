@@ -7,6 +7,8 @@
 
 namespace fused_act::cuda {
 
+constexpr uint32_t kWholePack = 0xFF;
+
 // The channels of a pack's lanes. Where they are mixed, an offset counts from `first` or, if
 // complemented, from 0.
 struct LaneChannels {
@@ -37,11 +39,17 @@ class Strip {
     first_byte_ = first >> 3;
     const uint32_t lanes = column_lanes();
     last_lanes_ = lanes & first_lanes(box_.size - first - (steps_ - 1) * plan.step);
+    if (sizeof(T) > 2) {  // Wide packs are stored by pairs of threads, so a warp decides as one.
+      const int64_t last_end =
+          row * tiling_.width + tile_column() + (steps_ - 1) * plan.step + kStepColumns;
+      const bool is_full_width = tile_column() + kStepColumns <= tiling_.width;
+      whole_steps_ = plan.aligned && is_full_width ? steps_ - (last_end > box_.size) : 0;
+    }
     if (!last_lanes_) {
       steps_ = lanes ? steps_ - 1 : 0;
       last_lanes_ = lanes;
     }
-    whole_steps_ = plan.aligned ? steps_ - (last_lanes_ != kWholePack) : 0;
+    if (sizeof(T) == 2) whole_steps_ = plan.aligned ? steps_ - (last_lanes_ != kWholePack) : 0;
 
     int64_t gaps = 0;
     if (!kFlat && box_.row) {
@@ -82,15 +90,11 @@ class Strip {
 
   template <bool kWhole>
   FA_DEVICE void load(Packed<T>& packed, Slot slot, int step) const {
-    if (kWhole) {
-      if (plan_.ahead && step + plan_.ahead < whole_steps_)
-        prefetch(address(slot, step + plan_.ahead));
-      return packed.load_whole(address(slot, step));
-    }
+    if (kWhole) return packed.load_whole(address(slot, step));
     packed.load(address(slot, step), live(step), gap(slot));
   }
   FA_DEVICE void store(const Packed<T>& packed, Slot slot, int step) const {
-    if (is_whole(step)) return packed.store_whole(address(slot, step));
+    if (is_whole(step)) return packed.store_in_pairs(address(slot, step));
     packed.store(address(slot, step), live(step), gap(slot));
   }
 

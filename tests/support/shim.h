@@ -45,11 +45,17 @@ inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_exp2(float x) { return std::exp2(x); }
 
 inline void store_at_once(uint4* to, uint4 chunk) { *to = chunk; }
-inline void prefetch(const void*) {}
 
 template <class T>
 uint32_t round_pair(float low, float high) {
   return T(low).x | uint32_t(T(high).x) << 16;
+}
+
+inline uint4 from_neighbour(uint4 offered) {
+  const double words[] = {double(offered.x), double(offered.y), double(offered.z),
+                          double(offered.w)};
+  const double* got = shim::exchange(words, 4, false, 1024) + 4 * (threadIdx.x ^ 1);
+  return {uint32_t(got[0]), uint32_t(got[1]), uint32_t(got[2]), uint32_t(got[3])};
 }
 
 template <int kMostThreads, class S, int N, class Combine>

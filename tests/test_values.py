@@ -116,6 +116,12 @@ def test_leaky_relu_with_slope_zero_is_not_relu(target):
 
 
 @each("dtype", NARROW)
+def test_thresholds_value_is_rounded_to_nearest(target, dtype):
+    x = torch.zeros(3, dtype=dtype)
+    assert_identical(ours.threshold(x, 1, 0.99999), torch.ones_like(x))
+
+
+@each("dtype", NARROW)
 def test_threshold_is_not_rounded(target, dtype):
     x = torch.ones(3, dtype=dtype)
     y, grad = with_grads(lambda x: ours.threshold(x, 0.99999, -5), [x], torch.ones(3))

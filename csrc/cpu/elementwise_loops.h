@@ -9,7 +9,8 @@
 namespace fused_act::cpu {
 namespace {
 
-template <class T, bool kPrefetches>
+// kExact promises that whatever is stored is a bfloat16 already.
+template <class T, bool kPrefetches, bool kExact>
 class RunIo {
  public:
   using Lanes = Simd<Wide<T>>;
@@ -37,7 +38,13 @@ class RunIo {
   FA_INLINE void store(Slot slot, const Values& values) const {
     if (kPrefetches) prefetch<kElements>(address(slot, 0), run_.ahead);
     FA_UNROLL
-    for (int i = 0; i < kVectors; ++i) Lanes::store(address(slot, i), values[i]);
+    for (int i = 0; i < kVectors; ++i) {
+      if constexpr (kExact) {
+        Lanes::store_exact(address(slot, i), values[i]);
+      } else {
+        Lanes::store(address(slot, i), values[i]);
+      }
+    }
   }
 
   FA_INLINE V table(Table table, int vector) const {
@@ -81,8 +88,13 @@ class RunIo {
 
 template <class Act, class T, Pass kPass, Features kPossible>
 void pipeline_loop(const Launch& launch, const Run& run) {
-  using Io = RunIo<T, kPossible != kLoneFeatures>;
-  const Pipeline<Act, Io, kPossible> pipeline(launch.features, launch.scalars.as<Wide<T>>());
+  // Rounding is most of the work where an activation only selects among its input and constants.
+  constexpr bool kLone = kPossible == kLoneFeatures;
+  constexpr bool kExact = kLone && Act::kShape == Shape::kRectified && std::is_same_v<T, BFloat16>;
+  using Io = RunIo<T, !kLone, kExact>;
+  Scalars<Wide<T>> scalars = launch.scalars.as<Wide<T>>();
+  if (kExact) scalars.b = T(scalars.b);
+  const Pipeline<Act, Io, kPossible> pipeline(launch.features, scalars);
   for (Io io(run); !io.done(); io.advance()) {
     if constexpr (kPass == Pass::kForward) {
       pipeline.forward(io);

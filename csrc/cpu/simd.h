@@ -108,6 +108,10 @@ struct Simd {
     store_halves(to, high_halves(values == values ? nearest_even : ~Unsigned{}));
   }
 
+  static FA_INLINE void store_exact(BFloat16* to, V values) {
+    store_halves(to, high_halves(Unsigned(values)));
+  }
+
   static FA_INLINE V load(const Half* from) {
 #if FA_VECTOR_BYTES > 16
     return FA_X86(cvtph_ps)(HalfRegister(load_halves(from)));

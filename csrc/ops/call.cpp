@@ -62,7 +62,7 @@ void Call::read(Slot slot, const at::Tensor& given) {
   at::Tensor tensor = conformed(given, layout_.sizes());
   if (tensor.dtype() != layout_.options().dtype()) tensor = tensor.to(layout_.options().dtype());
   if (layout_.size() > kRepeatedLength && is_one_value(tensor)) {
-    tensor = tensor.as_strided({kRepeatedLength}, {0}).contiguous();
+    tensor = allocate(kRepeatedLength, layout_.options()).fill_(tensor.as_strided({}, {}));
     launch.operands[slot] = {readable(tensor), 0, true};
   } else if (!place(slot, tensor, false)) {
     tensor = layout_.densified(tensor);

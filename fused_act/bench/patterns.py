@@ -117,7 +117,9 @@ PATTERNS: dict[str, Pattern] = {
     ),
     "step": Pattern(
         "fused",
-        lambda x: (clipped := F.hardtanh(x)) + ((x >= 0).to(x.dtype) - clipped.detach()),
+        lambda x: (
+            (clipped := F.hardtanh(x, -1.0001, 1.0001)) + ((x >= 0).to(x.dtype) - clipped.detach())
+        ),
         {"nn": nn.Step(straight_through=True)},
         *((2, 2), 1),
     ),

@@ -202,6 +202,14 @@ def test_glu_copies_neither_half(target):
     assert target.is_emulated or not {"aten::copy_", "aten::cat"} & events
 
 
+@pytest.mark.only_on("avx2", "triton", "cuda")
+def test_a_bias_gradient_from_very_many_partial_sums(target):
+    x = grid(600_000, 3)
+    grad = torch.ones(()).expand_as(x)
+    _, _, grad_bias = with_grads(lambda x, b: ours.relu(x, bias=b), [x, torch.zeros(3)], grad)
+    assert_identical(grad_bias, (x > 0).sum(0).float())
+
+
 def test_glu_of_a_cropped_image(target):
     def exact(x):
         gate, input = x[..., 3:].chunk(2, 1)

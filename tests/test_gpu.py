@@ -1,6 +1,7 @@
 """What only a device can show. The rest of the case table runs on it too."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -88,6 +89,27 @@ def test_more_than_two_billion_elements(target):
     del y, grad_x
     assert 0.4 < ours.identity(x, dropout=0.5)[-3:].eq(0).float().mean() < 0.6
     torch.testing.assert_close(ours.softmax(x, 1)[-4:], x[-4:].softmax(1))
+
+
+@each("name", list(OPERATIONS))
+def test_threads_on_their_own_streams_stay_right_and_leak_nothing(target, name):
+    x, grad = torch.randn(2, 64, 96)
+    bias = torch.randn(96)
+    expected = with_grads(OPERATIONS[name], [x, bias], grad)
+    torch.cuda.synchronize()
+
+    def repeat():
+        with fused_act.backend(target.backend), torch.cuda.stream(stream := torch.cuda.Stream()):
+            for _ in range(200):
+                actual = with_grads(OPERATIONS[name], [x, bias], grad)
+            stream.synchronize()
+            assert_identical(actual, expected)
+
+    before = torch.cuda.memory_allocated()
+    with ThreadPoolExecutor(4) as pool:
+        for future in [pool.submit(repeat) for _ in range(4)]:
+            future.result()
+    assert torch.cuda.memory_allocated() <= before
 
 
 def test_autocast_widens_softmax_and_softplus(target):

@@ -6,7 +6,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.table import CASES, assert_identical, assert_matches, each, each_kind, formula, grid
+from support.table import (
+    CASES,
+    assert_identical,
+    assert_matches,
+    each,
+    each_kind,
+    formula,
+    grid,
+    keep_of,
+)
 
 from fused_act import functional as ours
 
@@ -58,6 +67,20 @@ def test_in_place_writes_the_view_and_nothing_else(target, layout):
     expected.as_strided(x.shape, x.stride(), x.storage_offset()).relu_().mul_(2)
     assert ours.relu(x, inplace=True, gain=2) is x
     assert_identical(storage, expected)
+
+
+@each("width", [288, 300, 2100])
+@each("bias_dim", [0, 1])
+def test_long_strided_rows_with_every_operand(target, width, bias_dim):
+    x, gate = grid(9, 2 * width).chunk(2, 1)
+    bias = grid(x.size(bias_dim))
+    keep = keep_of(x, 0.25)
+    assert_matches(
+        lambda x, gate, bias: ours.silu(x, bias=bias, bias_dim=bias_dim, gate=gate, dropout=0.25),
+        lambda x, gate, bias: formula("silu", x, bias, bias_dim, gate=gate, keep=keep),
+        [x, gate, bias],
+        grad=keep.float(),
+    )
 
 
 def test_an_empty_input_gives_a_zero_bias_gradient(target):

@@ -20,7 +20,7 @@ class RunIo {
   static constexpr int kElements = kVectors * Lanes::kLanes;
   using Values = Pack<V, kVectors>;
 
-  FA_INLINE explicit RunIo(const Run& run) : run_(run) {}
+  FA_INLINE explicit RunIo(const Run& run) : run_(run), entry_(run.entry) {}
 
   FA_INLINE bool done() const { return at_ >= run_.count; }
   FA_INLINE void advance() {
@@ -83,7 +83,7 @@ class RunIo {
 
   const Run run_;  // A copy, which the compiler knows that no store can change.
   int64_t at_ = 0;
-  int64_t entry_ = 0;
+  int64_t entry_;
 };
 
 template <class Act, class T, Pass kPass, Features kPossible>

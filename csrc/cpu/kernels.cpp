@@ -24,10 +24,14 @@ Tiling plan(const Launch& launch) {
   if (!needs_buffers(launch)) return tile(launch.box, kElementsPerThread, kPack);
   const bool many_tables = launch.pass == Pass::kMoments || launch.features & kWithNorm;
   const int64_t columns = kBufferedColumns / (many_tables ? 2 : 1);
-  Tiling tiling =
-      tile(launch.box, columns, narrowest_width(launch.box, kPack) <= columns ? kPack : 8);
+  Box box = launch.box;
+  box.row = 0;  // A run finds its own gaps, so they need not break up the order of the tiles.
+  Tiling tiling = tile(box, columns, narrowest_width(box, kPack) <= columns ? kPack : 8);
   // Taller tiles spread the cost of the tables; small tensors still need several tiles.
-  tiling.set_tile_rows(std::clamp<int64_t>(tiling.tiles() / 16, 8, 64));
+  const int64_t wanted = std::clamp<int64_t>(tiling.tiles() / 16, 8, 64);
+  // Threads take equal numbers of tiles, so the last row of them must not be much shorter.
+  const int64_t row_tiles = std::max<int64_t>(1, (tiling.rows + wanted / 2) / wanted);
+  tiling.set_tile_rows(ceil_div(tiling.rows, row_tiles));
   return tiling;
 }
 

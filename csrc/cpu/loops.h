@@ -15,8 +15,9 @@ struct Run {
   void* operands[kSlots];
   uint8_t* masks[kMasks];
   const uint8_t* kept;
-  // One entry for each element, starting again after `table_length`, a multiple of kPack.
-  int64_t table_length;
+  // One entry for each element, from `entry` on, and again from 0 after `table_length`. Both are
+  // multiples of kPack.
+  int64_t entry, table_length;
   const void* tables[kTables];
   void* sums[2];
 };

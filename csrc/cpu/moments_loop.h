@@ -15,9 +15,10 @@ void moments_loop(const Launch&, const Run& given) {
   constexpr int kElements = kVectors * Doubles::kLanes;
   const Run run = given;
   const T* x = static_cast<const T*>(run.operands[kInput]);
-  const double* centers = static_cast<const double*>(run.tables[kCenter]);
-  double *all_sums = static_cast<double*>(run.sums[0]),
-         *all_squares = static_cast<double*>(run.sums[1]);
+  const double* centers = static_cast<const double*>(run.tables[kCenter]) + run.entry;
+  // The input is dense, so only a run of one pack starts past the table's first entry.
+  double* all_sums = static_cast<double*>(run.sums[0]) + run.entry;
+  double* all_squares = static_cast<double*>(run.sums[1]) + run.entry;
 
   // The table is the outer loop, so that its entries stay in registers each time they come round.
   for (int64_t entry = 0; entry < std::min(run.table_length, run.count); entry += kElements) {

@@ -9,6 +9,9 @@ namespace fused_act::cpu {
 // The most columns in a tile that needs buffers: they have to stay in the L1 cache.
 constexpr int kBufferedColumns = kRepeatedLength;
 
+// Shorter strided rows go through a buffer, many at a time.
+constexpr int kShortestRowInPlace = 256;
+
 // How many channels a tile can touch. It leaves that many sums, from its first channel on.
 inline int64_t channels_per_tile(const Box& box, const Tiling& tiling) {
   return std::min(box.channels, (tiling.tile_columns + box.inner - 2) / box.inner + 1);
@@ -37,7 +40,10 @@ class TileRunner {
         loops_.draw_kept(launch_, first / 8, int(ceil_div<int64_t>(count, 8)), kept_);
       }
       const int64_t whole = count / kPack * kPack;
-      if (whole > 0) run_stretch(first, 0, whole);
+      for (int64_t offset = 0, length; offset < whole; offset += length) {
+        length = stretch_length(first + offset, whole - offset);
+        run_stretch(first, offset, length);
+      }
       if (whole < count) run_stretch(first, whole, count - whole);
     }
     const int64_t slots = channels_per_tile(box_, tiling_);
@@ -106,6 +112,13 @@ class TileRunner {
     });
   }
 
+  // Long rows are read in place, apart from the one pack that holds a gap.
+  int64_t stretch_length(int64_t first, int64_t most) const {
+    if (box_.row < kShortestRowInPlace) return most;
+    const int64_t before_gap = box_.row - first % box_.row;
+    return std::clamp<int64_t>(before_gap / kPack * kPack, kPack, most);
+  }
+
   // Runs `count` elements from `offset` in the tile's row that starts at element `row_start`. An
   // operand that has a gap there, or ends inside a pack, goes through a buffer.
   void run_stretch(int64_t row_start, int64_t offset, int64_t count) {
@@ -117,7 +130,7 @@ class TileRunner {
     Run run;
     run.count = count;
     // The processor cannot guess where a tile's next row starts.
-    run.ahead = tiling_.column_tiles > 1 && tiling_.tile_rows > 1 ? tiling_.width : 0;
+    run.ahead = tiling_.column_tiles > 1 && tiling_.tile_rows > 1 && !box_.row ? tiling_.width : 0;
     T* scattered[kSlots] = {};
     for (int slot = 0; slot < kSlots; ++slot) {
       const Operand& operand = launch_.operands[slot];
@@ -146,11 +159,11 @@ class TileRunner {
       }
     }
 
-    const int64_t entry = offset == 0 ? 0 : offset % table_length_;
+    run.entry = offset == 0 ? 0 : offset % table_length_;
     run.kept = kept_ + (launch_.features & kWithDropout ? offset / 8 : 0);
     run.table_length = table_length_;
-    for (int i = 0; i < kTables; ++i) run.tables[i] = tables_[i] + entry;
-    for (int i = 0; i < 2; ++i) run.sums[i] = sums_[i] + entry;
+    for (int i = 0; i < kTables; ++i) run.tables[i] = tables_[i];
+    for (int i = 0; i < 2; ++i) run.sums[i] = sums_[i];
     loop_(launch_, run);
 
     for (int slot = kFirstWritten; slot < kSlots; ++slot) {

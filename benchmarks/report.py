@@ -185,11 +185,8 @@ def machine(stored: dict[str, Any]) -> str:
 
 def render(stored: dict[str, Any], name: str) -> str:
     sections = {"means": ["wide"], "worst": ["wide"], "variations": ["variations", "portable"]}
-    rows = [
-        row
-        for row in stored["rows"]
-        if name == "machine" or row["section"] in sections.get(name, [name])
-    ]
+    wanted = stored["commits"] if name == "machine" else sections.get(name, [name])
+    rows = [row for section in wanted for row in stored["rows"] if row["section"] == section]
     if not rows:
         return "Not measured."
     if name == "machine":

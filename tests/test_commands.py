@@ -49,7 +49,7 @@ def test_bench(tmp_path):
 
 
 def test_every_benchmark_case_checks_its_own_result(monkeypatch):
-    monkeypatch.setattr("fused_act.bench.timing._TURN_SECONDS", {"cpu": 0})
+    monkeypatch.setattr("fused_act.bench.timing._TURN_SECONDS", 0)
     cases = [
         Case(name, (40, 6, 5, 4), interface=interface)
         for name in PATTERNS

@@ -17,7 +17,7 @@ from .timing import Step, race, saved_storages
 MODES = ("train", "inference", "inplace", "double_backward")
 LAYOUTS = ("contiguous", "channels_last", "chunked", "expanded_grad", "saturated")
 
-_TINY = {"cpu": 1 << 12, "cuda": 1 << 16}
+_TINY, _TINY_ON_GPU = 1 << 12, 1 << 16
 _CHAIN = 32
 _GPU_CACHE_BYTES = 50 << 20
 
@@ -37,7 +37,8 @@ class Case:
     @property
     def is_tiny(self) -> bool:
         """The call costs more than the kernel."""
-        return math.prod(self.shape) <= _TINY[torch.device(self.device).type]
+        on_gpu = torch.device(self.device).type == "cuda"
+        return math.prod(self.shape) <= (_TINY_ON_GPU if on_gpu else _TINY)
 
     @property
     def depth(self) -> int:

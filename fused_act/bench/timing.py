@@ -12,7 +12,7 @@ import torch
 
 Step = Callable[[], object]
 
-_TURN_SECONDS = {"cpu": 0.004, "cuda": 0.002}
+_TURN_SECONDS = 0.004
 
 
 class Timing(NamedTuple):
@@ -48,10 +48,12 @@ def race(
     steps: dict[str, Step], device: torch.device, seconds: float, device_time: bool = True
 ) -> dict[str, Timing]:
     """Takes turns in a shuffled order, so that no one always inherits another's cache or heap."""
+    on_gpu = device_time and device.type == "cuda"
+    turn = _TURN_SECONDS / (2 if on_gpu else 1)  # There each turn runs twice, once for each clock.
     calls = {}
     for name, step in steps.items():
         _wall(step, 2, device)
-        calls[name] = max(1, int(_TURN_SECONDS[device.type] / _wall(step, 1, device)))
+        calls[name] = max(1, int(turn / _wall(step, 1, device)))
     walls: dict[str, list[float]] = {name: [] for name in steps}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     shuffler = random.Random(0)
@@ -63,7 +65,6 @@ def race(
             steps[name]()
             wall = _wall(steps[name], calls[name], device)
             walls[name].append(wall)
-            on_gpu = device_time and device.type == "cuda"
             samples[name].append(_on_device(steps[name], calls[name], wall) if on_gpu else wall)
     return {name: _summarise(samples[name], walls[name]) for name in steps}
 

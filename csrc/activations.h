@@ -13,11 +13,11 @@ enum class Shape {
   kLinear,           // Nothing: the slope is 1.
   kRectified,        // `active`: the slope is 1 there, and elsewhere the gradient is replaced by 0.
   kLeaky,            // `active`: the slope is 1 there, and `m.a` elsewhere.
-  kSmooth,           // `slope`.
-  kSmoothRectified,  // `slope`, and `active` as for kRectified.
+  kSmooth,           // `slope`, and its own derivative, `curvature`.
+  kSmoothRectified,  // Those, and `active` as for kRectified.
 };
 
-// When `slope_at_output` can stand in for `slope`.
+// When `slope_at_output` can stand in for `slope`. Its derivative is `curvature_at_output`.
 enum class FromOutput { kNever, kAlways, kInPlaceIfPositiveA };
 
 template <Shape kItsShape, FromOutput kItsFromOutput = FromOutput::kNever>
@@ -69,6 +69,7 @@ struct SquaredRelu : Activation<Shape::kSmoothRectified> {
   static constexpr auto kName = "squared_relu";
   FA_FORMULA value(const M&, V x) { return x <= 0 ? V{} : x * x; }
   FA_FORMULA slope(const M&, V x) { return x + x; }
+  FA_FORMULA curvature(const M& m, V) { return m.constant(2); }
   FA_FORMULA active(const M&, V x) { return !(x <= 0); }
 };
 
@@ -77,6 +78,10 @@ struct Sigmoid : Activation<Shape::kSmooth, FromOutput::kAlways> {
   FA_FORMULA value(const M& m, V x) { return m.sigmoid(x); }
   FA_FORMULA slope(const M& m, V x) { return slope_at_output(m, value(m, x)); }
   FA_FORMULA slope_at_output(const M&, V y) { return (1 - y) * y; }
+  FA_FORMULA curvature(const M& m, V x) {
+    return curvature_at_output(m, value(m, x)) * slope(m, x);
+  }
+  FA_FORMULA curvature_at_output(const M&, V y) { return 1 - (y + y); }
 };
 
 struct Tanh : Activation<Shape::kSmooth, FromOutput::kAlways> {
@@ -84,6 +89,10 @@ struct Tanh : Activation<Shape::kSmooth, FromOutput::kAlways> {
   FA_FORMULA value(const M& m, V x) { return m.tanh(x); }
   FA_FORMULA slope(const M& m, V x) { return slope_at_output(m, value(m, x)); }
   FA_FORMULA slope_at_output(const M& m, V y) { return m.fma(-y, y, m.constant(1)); }
+  FA_FORMULA curvature(const M& m, V x) {
+    return curvature_at_output(m, value(m, x)) * slope(m, x);
+  }
+  FA_FORMULA curvature_at_output(const M&, V y) { return -(y + y); }
 };
 
 // Alpha is `a`. `b` scales the whole curve, which makes SELU.
@@ -98,6 +107,11 @@ struct Elu : Activation<Shape::kSmooth, FromOutput::kInPlaceIfPositiveA> {
     return x > 0 ? m.b : negative_side;
   }
   FA_FORMULA slope_at_output(const M& m, V y) { return y > 0 ? m.b : y + m.a * m.b; }
+  FA_FORMULA curvature(const M& m, V x) {
+    const V negative_side = slope(m, x);
+    return x >= 0 ? V{} : negative_side;
+  }
+  FA_FORMULA curvature_at_output(const M& m, V y) { return y < 0 ? m.constant(1) : V{}; }
 };
 
 struct Gelu : Activation<Shape::kSmooth> {
@@ -107,6 +121,9 @@ struct Gelu : Activation<Shape::kSmooth> {
   FA_FORMULA slope(const M& m, V x) {
     return m.fma(x * m.constant(kPeakDensity), m.gaussian(x), m.normal_cdf(x));
   }
+  FA_FORMULA curvature(const M& m, V x) {
+    return m.fma(-x, x, m.constant(2)) * (m.gaussian(x) * m.constant(kPeakDensity));
+  }
 };
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
@@ -115,6 +132,10 @@ struct GeluTanh : Activation<Shape::kSmooth> {
   FA_FORMULA value(const M& m, V x) { return x * m.sigmoid(x * quadratic(m, x, 1)); }
   FA_FORMULA slope(const M& m, V x) {
     return m.self_gated_slope(x * quadratic(m, x, 1), x * quadratic(m, x, 3));
+  }
+  FA_FORMULA curvature(const M& m, V x) {
+    const V rate = quadratic(m, x, 3);
+    return m.self_gated_curvature(x * quadratic(m, x, 1), x * rate * rate, quadratic(m, x, 6) * 2);
   }
   FA_FORMULA quadratic(const M& m, V x, int weight) {
     constexpr double kLinear = 1.59576912160573071176;    // sqrt(8 / pi)
@@ -127,6 +148,7 @@ struct Silu : Activation<Shape::kSmooth> {
   static constexpr auto kName = "silu";
   FA_FORMULA value(const M& m, V x) { return x * m.sigmoid(x); }
   FA_FORMULA slope(const M& m, V x) { return m.self_gated_slope(x, x); }
+  FA_FORMULA curvature(const M& m, V x) { return m.self_gated_curvature(x, x, m.constant(2)); }
 };
 
 // Beta is `a`, and the threshold `b`.
@@ -141,6 +163,23 @@ struct Softplus : Activation<Shape::kSmooth> {
     const V curve = m.sigmoid(x * m.a);
     return x * m.a > m.b ? m.constant(1) : curve;
   }
+  FA_FORMULA curvature(const M& m, V x) {
+    const V curve = Sigmoid::slope(m, x * m.a) * m.a;
+    return x * m.a >= m.b ? V{} : curve;
+  }
 };
+
+template <class... Members>
+struct ActivationList {
+  // Calls `visit` with the member at `position`.
+  template <class Visit>
+  static void visit(int position, Visit&& visit) {
+    ((position-- == 0 && (visit(Members{}), true)) || ...);
+  }
+};
+
+// A launch names an activation by its position here.
+using Activations = ActivationList<Identity, Threshold, LeakyRelu, Relu6, Step, StepStraightThrough,
+                                   SquaredRelu, Sigmoid, Tanh, Elu, Gelu, GeluTanh, Silu, Softplus>;
 
 }  // namespace fused_act

@@ -36,6 +36,8 @@ struct Operand {
 // In backward, kInput holds the output where that was saved, and kOutput the input's gradient.
 enum Slot { kInput, kResidual, kGate, kGrad, kOutput, kGradResidual, kGradGate, kSlots };
 constexpr int kFirstWritten = kOutput;
+// The second pass has no residual. It reads the gradient of a gradient, and writes that of kGrad.
+constexpr Slot kUpstream = kResidual, kGradGrad = kGradResidual;
 
 // Channel c is at data[c * stride].
 struct PerChannel {
@@ -75,6 +77,9 @@ enum Feature : Features {
   kWantGate = 1 << 14,
   kWantSums = 1 << 15,
   kThroughStatistics = 1 << 16,
+  // The second pass differentiates the gate's gradient, and not the input's.
+  kOfGate = 1 << 17,
+  kWantGrad = 1 << 18,
 };
 
 // The feature sets that kernels are compiled for. Within a set, features are tested at run time;
@@ -83,10 +88,12 @@ constexpr Features kLoneFeatures =
     kWithPassed | kWithPositive | kFromMasks | kFromOutput | kWantInput;
 constexpr Features kUngatedFeatures =
     kLoneFeatures | kWithBias | kWithResidual | kWithGain | kWithDropout | kWantSums;
-constexpr Features kChainFeatures = ~(kWithNorm | kWantResidual | kThroughStatistics);
+constexpr Features kChainFeatures =
+    ~(kWithNorm | kWantResidual | kThroughStatistics | kOfGate | kWantGrad);
 constexpr Features kNormFeatures = (kLoneFeatures & ~kFromOutput) | kWithNorm | kWithResidual |
                                    kWantResidual | kWantSums | kThroughStatistics;
-constexpr Features kSlopeFeatures = kWithGate | kWantInput | kWantGate;
+constexpr Features kSecondFeatures = kWithGate | kWithSigmoidGate | kWithGain | kFromOutput |
+                                     kOfGate | kWantInput | kWantGate | kWantGrad;
 
 template <class S>
 struct Scalars {
@@ -106,6 +113,7 @@ enum class Pass {
   kForward,
   kBackward,
   kMoments,  // Sums x - center and its square by channel, in fp64.
+  kSecond,   // Backward's own backward.
 };
 
 struct Launch {

@@ -1,4 +1,4 @@
-// The formula, forward and backward, for one pack of elements, once for the CPU and for CUDA:
+// The formula and its two derivatives for one pack of elements, once for the CPU and for CUDA:
 //
 //   z = (input - center) * scale + bias + residual
 //   y = dropout(clamp(gain * act(z) * gate))
@@ -7,7 +7,7 @@
 // moves packs and bit masks to and from memory.
 #pragma once
 
-#include "activation_list.h"
+#include "activations.h"
 #include "elementary.h"
 #include "launch.h"
 
@@ -28,18 +28,14 @@ template <Features kSet>
 using FeatureSet = std::integral_constant<Features, kSet>;
 
 // Calls `visit` with the smallest set that holds `features`. fp64 is too rare to earn them all.
-template <class Act, class T, class Visit>
-auto visit_feature_set([[maybe_unused]] Features features, Visit visit) {
-  if constexpr (kIsSlope<Act>) {
-    return visit(FeatureSet<kSlopeFeatures>());
-  } else {
-    if (!(features & ~kLoneFeatures)) return visit(FeatureSet<kLoneFeatures>());
-    if constexpr (sizeof(T) < 8) {
-      if (!(features & ~kUngatedFeatures)) return visit(FeatureSet<kUngatedFeatures>());
-    }
-    if (features & kWithNorm) return visit(FeatureSet<kNormFeatures>());
-    return visit(FeatureSet<kChainFeatures>());
+template <class T, class Visit>
+auto visit_feature_set(Features features, Visit visit) {
+  if (!(features & ~kLoneFeatures)) return visit(FeatureSet<kLoneFeatures>());
+  if constexpr (sizeof(T) < 8) {
+    if (!(features & ~kUngatedFeatures)) return visit(FeatureSet<kUngatedFeatures>());
   }
+  if (features & kWithNorm) return visit(FeatureSet<kNormFeatures>());
+  return visit(FeatureSet<kChainFeatures>());
 }
 
 template <class Act>
@@ -73,6 +69,18 @@ class Pipeline {
         scalars_(scalars),
         m_{{}, Lanes::splat(scalars.a), Lanes::splat(scalars.b)} {}
 
+  template <Pass kPass>
+  FA_INLINE void run(Io& io) const {
+    if constexpr (kPass == Pass::kForward) {
+      forward(io);
+    } else if constexpr (kPass == Pass::kBackward) {
+      backward(io);
+    } else {
+      second(io);
+    }
+  }
+
+ private:
   FA_INLINE void forward(Io& io) const {
     Values y = pre_activation(io);
     Bits passed = ~Bits(0);
@@ -83,10 +91,7 @@ class Pipeline {
     }
     FA_EACH(i) y[i] = Act::value(m_, y[i]);
     if (has(kWithGain)) scale(y, scalars_.gain);
-    if (has(kWithGate)) {
-      const Values gate = load_gate(io);
-      FA_EACH(i) y[i] *= gate[i];
-    }
+    if (has(kWithGate)) multiply(y, load_gate(io));
     if (has(kWithClamp)) {
       const V limit = Lanes::splat(scalars_.clamp);
       if (!kSmooth && has(kFromMasks)) {
@@ -124,10 +129,74 @@ class Pipeline {
     if (has(kWantInput)) io.store(kOutput, grad);
   }
 
- private:
+  // Differentiates one of backward's results. `both` is the product of the two gradients.
+  FA_INLINE void second(Io& io) const {
+    Values upstream = io.load(kUpstream), both = io.load(kGrad);
+    if (has(kWithGain)) scale(upstream, scalars_.gain);
+    multiply(both, upstream);
+    if (has(kOfGate)) return second_of_gate(io, upstream, both);
+    second_of_input(io, upstream, both);
+  }
+
+  // Of grad * slope(z) * gate.
+  FA_INLINE void second_of_input(Io& io, Values& upstream, Values& both) const {
+    const Values z = io.load(kInput);
+    Values slope, curvature;
+    if constexpr (Act::kFromOutput != FromOutput::kNever) {
+      if (has(kFromOutput)) {
+        FA_EACH(i) slope[i] = Act::slope_at_output(m_, z[i]);
+        FA_EACH(i) curvature[i] = Act::curvature_at_output(m_, z[i]);
+      }
+    }
+    if constexpr (kSmooth) {
+      if (Act::kFromOutput == FromOutput::kNever || !has(kFromOutput)) {
+        FA_EACH(i) {
+          slope[i] = Act::slope(m_, z[i]);
+          curvature[i] = Act::curvature(m_, z[i]);
+        }
+      }
+    }
+    if (has(kWithGate)) {
+      const Values gate = load_gate(io);
+      Values crossed = both;
+      multiply(upstream, gate);
+      multiply(both, gate);
+      if (has(kWithSigmoidGate)) FA_EACH(i) crossed[i] *= Sigmoid::slope_at_output(m_, gate[i]);
+      if (has(kWantGate)) io.store(kGradGate, through_activation(z, slope, crossed));
+    }
+    if (has(kWantGrad)) io.store(kGradGrad, through_activation(z, slope, upstream));
+    if (has(kWantInput))
+      io.store(kOutput, kSmooth ? through_activation(z, curvature, both) : Values{});
+  }
+
+  // Of grad * act(z), times the gate's slope if that is a sigmoid.
+  FA_INLINE void second_of_gate(Io& io, Values& upstream, Values& both) const {
+    const Values z = io.load(kInput);
+    Values value, slope;
+    FA_EACH(i) {
+      value[i] = Act::value(m_, z[i]);
+      if constexpr (kSmooth) slope[i] = Act::slope(m_, z[i]);
+    }
+    multiply(upstream, value);
+    if (has(kWithSigmoidGate)) {
+      const Values gate = load_gate(io);
+      FA_EACH(i) {
+        upstream[i] *= Sigmoid::slope_at_output(m_, gate[i]);
+        both[i] *= Sigmoid::slope_at_output(m_, gate[i]);
+        value[i] *= both[i] * Sigmoid::curvature_at_output(m_, gate[i]);
+      }
+      if (has(kWantGate)) io.store(kGradGate, value);
+    }
+    if (has(kWantGrad)) io.store(kGradGrad, upstream);
+    if (has(kWantInput)) io.store(kOutput, through_activation(z, slope, both));
+  }
+
   FA_INLINE bool has(Features any) const { return (kPossible & any) && (features_ & any); }
 
   static FA_INLINE void scale(Values& values, S factor) { FA_EACH(i) values[i] *= factor; }
+  static FA_INLINE void multiply(Values& values, const Values& by) {
+    FA_EACH(i) values[i] *= by[i];
+  }
 
   // A selection, not a product: what it removes may be NaN or infinite.
   static FA_INLINE void keep_only(Values& values, Bits bits) {
@@ -196,7 +265,7 @@ class Pipeline {
 
   FA_INLINE void through_operands(Io& io, Values& grad) const {
     const Values z = pre_activation(io);
-    [[maybe_unused]] Values slope;
+    Values slope;
     if (has(kWithGate | kWithClamp)) {
       // Side by side, so that they share an exponential and nothing of it stays in registers.
       Values y;
@@ -209,7 +278,12 @@ class Pipeline {
       FA_EACH(i) slope[i] = Act::slope(m_, z[i]);
     }
     if (has(kWithGain)) scale(grad, scalars_.gain);
-    if constexpr (kSmooth) FA_EACH(i) grad[i] *= slope[i];
+    grad = through_activation(z, slope, grad);
+  }
+
+  // Only a smooth activation has a `slope`.
+  FA_INLINE Values through_activation(const Values& z, const Values& slope, Values grad) const {
+    if constexpr (kSmooth) multiply(grad, slope);
     if constexpr (kShape == Shape::kFlat) {
       FA_EACH(i) grad[i] = V{};
     } else if constexpr (kShape == Shape::kLeaky) {
@@ -217,6 +291,7 @@ class Pipeline {
     } else if constexpr (kShape == Shape::kRectified || kShape == Shape::kSmoothRectified) {
       FA_EACH(i) grad[i] = Act::active(m_, z[i]) ? grad[i] : V{};
     }
+    return grad;
   }
 
   FA_INLINE void through_clamp_and_gate(Io& io, const Values& y, Values& grad) const {
@@ -233,7 +308,7 @@ class Pipeline {
       if (has(kWithPassed)) keep_only(grad_gate, io.load_mask(kPassed));
       io.store(kGradGate, grad_gate);
     }
-    FA_EACH(i) grad[i] *= gate[i];
+    multiply(grad, gate);
   }
 
   // The batch's own mean and variance add a line in the input to the gradient: see channels.h.

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .curvatures import CURVATURES
-
 _aten = torch.ops.aten
 
 
@@ -35,12 +33,6 @@ class Row(NamedTuple):
     active: Callable[[Tensor, float], Tensor] | None = None
     """Needed where the functor is piecewise linear and has `active`."""
     is_flat: bool = False
-
-    def through_slope(self, grad: Tensor, at: Tensor, a: float, b: float) -> Tensor:
-        """`at` is the input, or the output if that always serves."""
-        backward = self.backward or self.backward_from_output
-        assert backward is not None
-        return backward(grad, at, a, b)
 
     def saves_operands(self, gated: bool, ends_the_chain: bool) -> bool:
         """Whether a fused call keeps its operands for backward, and not just bits or its output."""
@@ -201,17 +193,6 @@ NAMED: dict[str, Activation] = {
     ),
     "softplus": Activation("softplus", 1.0, 20.0),
 }
-
-
-def _slope_row(name: str) -> Row:
-    return Row(
-        f"{name}_slope",
-        lambda at, a, b: ROWS[name].through_slope(torch.ones_like(at), at, a, b),
-        lambda grad, at, a, b: grad * CURVATURES[name](at, a, b),
-    )
-
-
-ROWS |= {row.kernel: row for row in map(_slope_row, CURVATURES)}
 
 
 def gelu_form(approximate: str) -> Activation:

@@ -1,4 +1,4 @@
-"""The derivative of each slope in csrc/slopes.h, in differentiable ops."""
+"""The curvatures of csrc/activations.h, in differentiable ops."""
 
 import math
 from collections.abc import Callable
@@ -15,9 +15,9 @@ def _gelu(x: Tensor, a: float, b: float) -> Tensor:
     return (2 - x * x) * torch.exp(x * x / -2) / math.sqrt(2 * math.pi)
 
 
-def _self_gated(t: Tensor, lever: Tensor, base: Tensor | float) -> Tensor:
-    gate = torch.sigmoid(t)
-    return gate * (1 - gate) * (base + lever * (1 - 2 * gate))
+def _self_gated(t: Tensor, lever: Tensor | float, base: Tensor | float) -> Tensor:
+    gate, rest = torch.sigmoid(t), torch.sigmoid(-t)  # 1 - gate would cancel.
+    return gate * rest * (base + lever * (rest - gate))
 
 
 def _gelu_tanh(x: Tensor, a: float, b: float) -> Tensor:
@@ -27,17 +27,29 @@ def _gelu_tanh(x: Tensor, a: float, b: float) -> Tensor:
     return _self_gated(x * (linear + square), x * rate * rate, 2 * linear + 12 * square)
 
 
+def _tanh(x: Tensor, a: float, b: float) -> Tensor:
+    y = torch.tanh(x)
+    return -2 * y * (1 - y * y)
+
+
 def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    gate = torch.sigmoid(x * beta)
-    return torch.where(x * beta >= threshold, 0, gate * (1 - gate) * beta)
+    t = x * beta
+    return torch.where(t >= threshold, 0, torch.sigmoid(t) * torch.sigmoid(-t) * beta)
 
 
 CURVATURES: dict[str, Callable[[Tensor, float, float], Tensor]] = {
-    "sigmoid": lambda y, a, b: 1 - 2 * y,
-    "tanh": lambda y, a, b: -2 * y,
+    "squared_relu": lambda x, a, b: torch.full_like(x, 2),
+    "sigmoid": lambda x, a, b: _self_gated(x, 1, 0),
+    "tanh": _tanh,
     "elu": _elu,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x, a, b: _self_gated(x, x, 2),
     "softplus": _softplus,
+}
+
+CURVATURES_AT_OUTPUT: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": lambda y: 1 - 2 * y,
+    "tanh": lambda y: -2 * y,
+    "elu": lambda y: y < 0,
 }

@@ -10,6 +10,10 @@ Attach = Callable[[Tensor], Tensor]
 """Ties a constant to the input's history, so that the next derivative is 0 and not an error."""
 
 
+def detached(constant: Tensor) -> Tensor:
+    return constant
+
+
 def pack(bits: Tensor, order: Tensor, mask: Tensor) -> None:
     flat = torch.empty_like(order, dtype=torch.uint8).copy_(bits).as_strided((bits.numel(),), (1,))
     by_byte = F.pad(flat, (0, -len(flat) % 8)).view(-1, 8)
@@ -29,7 +33,7 @@ def backward(
     passed: Tensor | None,
     positive: Tensor | None,
     slope: float,
-    attach: Attach = lambda tensor: tensor,
+    attach: Attach = detached,
 ) -> Tensor:
     if positive is not None:
         signs = attach(unpack(positive, grad, strides))

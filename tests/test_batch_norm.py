@@ -151,10 +151,50 @@ def test_gradcheck(target, name, training, with_residual):
     assert gradgradcheck(function, inputs, fast_mode=True, check_undefined_grad=False)
 
 
+def second_derivatives(function, tensors, upstreams, **options):
+    """Through the first gradients that `upstreams` names by position. The last tensor is `grad`."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    first = torch.autograd.grad(function(*leaves[:-1]), leaves[:-1], leaves[-1], create_graph=True)
+    chosen, given = zip(
+        *((first[i], t.to(first[i].dtype)) for i, t in upstreams.items()), strict=True
+    )
+    found = torch.autograd.grad(chosen, leaves, given, allow_unused=True, **options)
+    return [torch.zeros(()) if each is None else each for each in found]
+
+
 @pytest.mark.kernels
-def test_third_derivatives(target):
+@each("name", ["relu", "leaky_relu", "silu", "identity"])
+@each("dtype", [torch.float64, torch.bfloat16])
+@each("chosen", [(0,), (1,), (2,), (3,), (0, 1, 2, 3)])
+def test_second_derivatives_are_rounded_once_and_may_be_batched(target, name, dtype, chosen):
+    def fused(x, weight, bias, residual):
+        return ours.batch_norm_act(
+            x, None, None, weight, bias, True, activation=name, residual=residual
+        )
+
+    def exact(x, weight, bias, residual):
+        centered = x - x.mean((0, 2), keepdim=True)
+        normalized = centered * (centered.square().mean((0, 2), keepdim=True) + 1e-5).rsqrt()
+        return CASES[name].theirs(normalized * weight[:, None] + bias[:, None] + residual)
+
+    shapes = [(5, 3, 4), (3,), (3,), (5, 3, 4), (5, 3, 4)]
+    tensors = [torch.randn(shape).to(dtype) for shape in shapes]
+    upstreams = {i: torch.randn(shapes[i]).to(dtype) for i in chosen}
+    expected = second_derivatives(exact, [t.double() for t in tensors], upstreams)
+    batch = {i: upstream.expand(2, *upstream.shape) for i, upstream in upstreams.items()}
+    for actual in (
+        second_derivatives(fused, tensors, upstreams),
+        second_derivatives(fused, tensors, batch, is_grads_batched=True),
+    ):
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_near(*torch.broadcast_tensors(got, wanted), slack=4, scale=1)
+
+
+@pytest.mark.kernels
+@each("name", ["tanh", "relu"])
+def test_third_derivatives(target, name):
     def slope(x, weight):
-        y = ours.batch_norm_act(x, None, None, weight, weight, True, activation="tanh")
+        y = ours.batch_norm_act(x, None, None, weight, weight, True, activation=name)
         return torch.autograd.grad(y.exp().sum(), x, create_graph=True)[0]
 
     inputs = [

@@ -81,6 +81,14 @@ for name, dtype in zip(NAMED, [torch.float16, torch.float32, torch.float64] * 9)
     with compiled_kernels() as more:
         ours.glu(torch.randn(64, 64, dtype=dtype), 1, name)
     kernels += more
+def twice(function):
+    def slopes(x, bias):
+        y = function(x)
+        return torch.autograd.grad(y, x, y, create_graph=True)[0]
+    return slopes
+
+for function in (ours.gelu, ours.tanh, ours.glu, lambda x: ours.gated_tanh(x, x)):
+    kernels += train(twice(function), 64, 64)
 sizes = [(rows, 8 * width) for rows in (300, 1111, 4096) for width in (5, 64, 129, 1000)]
 variants = [kernel for size in sizes for kernel in train(chain, *size)]
 for shape in ((4, 64), (4, 64, 16), (4, 64, 3, 8)):

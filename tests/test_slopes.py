@@ -1,4 +1,6 @@
-"""The kernels that differentiate a smooth activation twice."""
+"""The kernels that differentiate an activation twice."""
+
+import math
 
 import pytest
 import torch
@@ -6,7 +8,6 @@ import torch.nn.functional as F
 from support.table import (
     CASES,
     NARROW,
-    assert_matches,
     assert_near,
     each,
     each_case,
@@ -16,13 +17,12 @@ from support.table import (
 from torch.autograd.functional import hessian
 from torch.utils.checkpoint import checkpoint
 
-from fused_act import backend, routing
-from fused_act.activations import NAMED, ROWS, Activation
-from fused_act.chain import Chain
-from fused_act.curvatures import CURVATURES
-from fused_act.functional import batch_norm_act
+from fused_act import backend
+from fused_act.activations import NAMED
+from fused_act.functional import batch_norm_act, gated_tanh
 
-each_smooth = each("name", [name for name in CASES if name.startswith((*CURVATURES, "selu"))])
+SMOOTH = ("sigmoid", "tanh", "elu", "selu", "gelu", "silu", "softplus")
+each_smooth = each("name", [name for name in CASES if name.startswith(SMOOTH)])
 
 
 def derivatives(function, x, count):
@@ -35,21 +35,76 @@ def derivatives(function, x, count):
     return found[1:]
 
 
-@each("name", list(CURVATURES))
+def gradient_of(function, which):
+    """One of `function`'s gradients, as a function of its operands and then the upstream one."""
+
+    def gradient(*tensors):
+        *operands, grad = (t if t.requires_grad else t.detach().requires_grad_() for t in tensors)
+        return torch.autograd.grad(function(*operands), operands[which], grad, create_graph=True)[0]
+
+    return gradient
+
+
+def assert_differentiates_twice(function, exact_function, tensors, which):
+    """The second pass, and the plain ops that stand in for it, against float64."""
+
+    def second(function, tensors, upstream, **options):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        first = gradient_of(function, which)(*leaves)
+        return first, *torch.autograd.grad(
+            first, leaves, upstream, materialize_grads=True, **options
+        )
+
+    upstream = grid(*tensors[0].shape, dtype=tensors[0].dtype)
+    expected = second(exact_function, [t.double() for t in tensors], upstream.double())
+    for create_graph in (False, True):
+        actual = second(function, tensors, upstream, create_graph=create_graph)
+        assert actual[0].grad_fn.name() == "FusedActSlopeBackward"
+        for got, exact in zip(actual, expected, strict=True):
+            assert_near(got, exact)
+
+
+@pytest.mark.kernels
+@each_case
 @each_dtype
-def test_a_slope_matches_torchs_backward_and_its_derivative(target, name, dtype):
-    slope = Activation(f"{name}_slope", 1.5, 3.0)
-    assert_matches(
-        lambda at, grad: routing.activate(slope, at, chain=Chain(gate=grad)),
-        lambda at, grad: ROWS[name].through_slope(grad, at, slope.a, slope.b),
-        [grid(3, 67, dtype=dtype), grid(3, 67, dtype=dtype)],
+@each("which", [0, 1])
+def test_a_gated_gradient_and_its_derivatives_are_each_rounded_once(target, name, dtype, which):
+    assert_differentiates_twice(
+        lambda x, gate: CASES[name].ours(x, gate=gate, gain=1.5),
+        lambda x, gate: 1.5 * CASES[name].theirs(x) * gate,
+        [grid(3, 67, dtype=dtype, offset=1 / 16) for _ in range(3)],
+        which,
     )
 
 
 @pytest.mark.kernels
-def test_a_slope_refuses_the_operands_that_its_kernels_lack(target):
-    with pytest.raises(RuntimeError, match="a gate and nothing else"):
-        routing.activate(Activation("gelu_slope"), grid(4), chain=Chain(gain=2.0))
+@each_dtype
+@each("which", [0, 1])
+def test_the_derivatives_of_a_sigmoid_gates_gradients(target, dtype, which):
+    assert_differentiates_twice(
+        gated_tanh,
+        lambda x, gate: x.tanh() * gate.sigmoid(),
+        [grid(3, 140, dtype=dtype)[:, 3:70] for _ in range(3)],
+        which,
+    )
+
+
+@pytest.mark.kernels
+@each("name", ["relu", "squared_relu"])
+@each("create_graph", [False, True])
+def test_an_infinite_upstream_gradient_stops_where_a_rectifier_is_off(target, name, create_graph):
+    leaves = [torch.full((70,), value, requires_grad=True) for value in (-1.0, 2.0, math.inf)]
+    first = gradient_of(lambda x, gate: CASES[name].ours(x, gate=gate), 0)(*leaves)
+    second = torch.autograd.grad(first, leaves, leaves[2].detach(), create_graph=create_graph)
+    assert not torch.stack([first, *second]).any()
+
+
+@each("name", ["sigmoid", "tanh", "elu", "selu"])
+def test_derivatives_from_the_output(target, name):
+    x = torch.linspace(-3, 3, 14, dtype=torch.float64)
+    for count in (2, 3):
+        ours = derivatives(lambda x: CASES[name].ours(x.clone(), inplace=True), x, count)
+        torch.testing.assert_close(ours, derivatives(CASES[name].theirs, x, count))
 
 
 def mirrored_silu(x):

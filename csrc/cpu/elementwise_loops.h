@@ -22,13 +22,7 @@ void pipeline_loop(const Launch& launch, const Run& run) {
   const Pipeline<Act, Io, kPossible> pipeline(
       kVariant == Variant::kEveryFeature ? kPossible : launch.features, scalars);
   for (Io io(run); io.has_row(); io.next_row()) {
-    for (; io.has_pack(); io.next_pack()) {
-      if constexpr (kPass == Pass::kForward) {
-        pipeline.forward(io);
-      } else {
-        pipeline.backward(io);
-      }
-    }
+    for (; io.has_pack(); io.next_pack()) pipeline.template run<kPass>(io);
   }
 }
 
@@ -43,6 +37,7 @@ RunLoop find_backward_loop([[maybe_unused]] Features features, FeatureList<kEach
 
 template <class Act, class T>
 RunLoop choose_pipeline_loop(const Launch& launch) {
+  if (launch.pass == Pass::kSecond) return pipeline_loop<Act, T, Pass::kSecond, kSecondFeatures>;
   if (reads_across_gaps(launch))
     return pipeline_loop<Act, T, Pass::kForward, kGappedFeatures, Variant::kGappedInput>;
   if constexpr (sizeof(T) < 8) {
@@ -51,7 +46,7 @@ RunLoop choose_pipeline_loop(const Launch& launch) {
       if (own) return own;
     }
   }
-  return visit_feature_set<Act, T>(launch.features, [&](auto possible) {
+  return visit_feature_set<T>(launch.features, [&](auto possible) {
     return launch.pass == Pass::kForward ? pipeline_loop<Act, T, Pass::kForward, possible()>
                                          : pipeline_loop<Act, T, Pass::kBackward, possible()>;
   });

@@ -95,7 +95,8 @@ class ThreadIo {
       fetch_operand(kInput);
     if (kReadsOperands && has(kWithResidual)) fetch_operand(kResidual);
     if (has(kWithGate)) fetch_operand(kGate);
-    if (!kBackward) return;
+    if (kPass == Pass::kSecond) fetch_operand(kUpstream);
+    if (kPass == Pass::kForward) return;
     fetch_operand(kGrad);
     if (has(kWithPassed)) fetched.masks[kPassed] = *mask(kPassed, step);
     if (Act::kShape == Shape::kLeaky && has(kWithPositive))
@@ -151,11 +152,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Act, T, kPass, kPoss
     FA_NO_UNROLL
     for (; step < end; ++step) {
       io.enter(fetched[0], step);
-      if constexpr (kPass == Pass::kForward) {
-        pipeline.forward(io);
-      } else {
-        pipeline.backward(io);
-      }
+      pipeline.template run<kPass>(io);
       fetched[0] = fetched[kBatch - 1];
     }
   }
@@ -194,9 +191,10 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Act, class T>
 auto choose_kernel(const Launch& launch) {
+  if (launch.pass == Pass::kSecond) return pipeline_kernel<Act, T, Pass::kSecond, kSecondFeatures>;
   // The lone kernels address dense operands only, so ask for a feature that they lack.
   const Features features = launch.features | (is_dense(launch) ? 0 : kWithResidual);
-  return visit_feature_set<Act, T>(features, [&](auto possible) {
+  return visit_feature_set<T>(features, [&](auto possible) {
     constexpr Features kPossible = decltype(possible)::value;
     return launch.pass == Pass::kForward ? pipeline_kernel<Act, T, Pass::kForward, kPossible>
                                          : pipeline_kernel<Act, T, Pass::kBackward, kPossible>;

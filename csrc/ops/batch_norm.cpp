@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "plain.h"
+#include "slope_gradient.h"
 
 namespace fused_act {
 namespace {
@@ -66,16 +67,10 @@ class BatchNormAct {
 
   Inputs backward(const at::Tensor& grad, const Saved& saved,
                   const Request<kInputs>& request) const {
+    if (!kernels_ || !kernels_can_differentiate(grad, saved))
+      return recorded_backward(grad, saved, request);
     const auto& wants = request.wants;
     Inputs grads;
-    if (!kernels_ || !kernels_can_differentiate(grad, saved)) {
-      grads = plain::norm_backward(formula_, features_, settings_, layout_, grad, saved,
-                                   request.anchor, kernels_ != nullptr);
-      for (size_t i = 0; i < kInputs; ++i) {
-        if (!wants[i]) grads[i].reset();
-      }
-      return grads;
-    }
     const KernelScope scope(layout_.options().device());
     for (const size_t i : {kMain, kItsResidual}) {
       if (wants[i]) grads[i] = layout_.empty();
@@ -124,6 +119,22 @@ class BatchNormAct {
   }
 
  private:
+  Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
+                           const Request<kInputs>& request) const {
+    const KernelSlope slope(kernels_, formula_, features_);
+    const bool records = kernels_can_record(grad, saved);
+    if (records && settings_.training && request.wants[kMain] && layout_.size() > 0) {
+      return plain::recorded_norm_backward(formula_, features_, settings_, layout_, grad, saved,
+                                           &slope, [&] { return backward(grad, saved, request); });
+    }
+    Inputs grads = plain::norm_backward(formula_, features_, settings_, layout_, grad, saved,
+                                        request.anchor, records ? &slope : nullptr);
+    for (size_t i = 0; i < kInputs; ++i) {
+      if (!request.wants[i]) grads[i].reset();
+    }
+    return grads;
+  }
+
   at::TensorOptions table_options() const {
     return layout_.options().dtype(torch_dtype(wide(layout_.dtype())));
   }

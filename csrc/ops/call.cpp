@@ -3,8 +3,6 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "formula.h"
-
 namespace fused_act {
 namespace {
 
@@ -116,9 +114,6 @@ void Call::start() {
 }
 
 PartialSums Call::run() {
-  TORCH_CHECK(
-      !kActivationTraits[launch.activation].is_slope || !(launch.features & ~kSlopeFeatures),
-      "a slope's kernels take a gate and nothing else");
   const int count = launch.sum_count();
   if (count == 0) {
     if (layout_.size() > 0) start();

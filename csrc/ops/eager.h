@@ -36,4 +36,10 @@ inline bool kernels_can_differentiate(const at::Tensor& grad, at::TensorList sav
   return !at::GradMode::is_enabled() && kernels_can_read(grad, saved);
 }
 
+// Whether such a backward may record our own operations. That must not depend on the back end: a
+// checkpoint may be recomputed on another.
+inline bool kernels_can_record(const at::Tensor& grad, at::TensorList saved) {
+  return at::GradMode::is_enabled() && kernels_can_read(grad, saved);
+}
+
 }  // namespace fused_act

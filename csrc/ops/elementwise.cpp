@@ -4,6 +4,7 @@
 
 #include "masked_gradient.h"
 #include "plain.h"
+#include "slope_gradient.h"
 
 namespace fused_act {
 namespace {
@@ -155,22 +156,32 @@ Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const S
 // The gradients of the activation's input and of the gate.
 Tensors<2> Elementwise::recorded_slopes(const at::Tensor& grad, const Saved& saved,
                                         const Request<kInputs>& request) const {
-  const bool has_masks = features_ & kFromMasks && features_ & (kWithPassed | kWithPositive);
+  const bool records = kernels_can_record(grad, saved);
   const bool sums_unrounded = request.wants[kItsBias] && wide(layout_.dtype()) != layout_.dtype();
-  // What is recorded must not depend on `kernels_`: a checkpoint may be recomputed without them.
-  const bool may_round =
-      at::GradMode::is_enabled() && !sums_unrounded && kernels_can_read(grad, saved);
-  if (has_masks && may_round) return {MaskedGradient::apply(*this, grad, saved, request.anchor)};
-  const bool is_lone_slope = formula_.traits().shape == Shape::kSmooth &&
-                             (features_ & kFromOutput || launch(features_).features == 0);
+  const bool has_masks = features_ & kFromMasks && features_ & (kWithPassed | kWithPositive);
+  if (records && has_masks && !sums_unrounded)
+    return {MaskedGradient::apply(*this, grad, saved, request.anchor)};
   // The saved tensors' history must extend to their halves, even if no graph is being recorded.
   const Saved operands = [&] {
     const at::AutoGradMode record(true);
     return split(saved);
   }();
-  return plain::backward(formula_, features_, layout_, grad, operands, request.anchor,
-                         halves_dim_ || request.wants[kItsGate], kernels_ != nullptr,
-                         is_lone_slope && may_round);
+  const bool wants_gate = halves_dim_ || request.wants[kItsGate];
+  const bool has_second_pass =
+      features_ & kFromOutput || !(launch(features_).features & ~kSecondFeatures);
+  if (!records || !has_second_pass || sums_unrounded) {
+    const KernelSlope alone(kernels_, formula_, features_);
+    return plain::backward(formula_, features_, layout_, grad, operands, request.anchor, wants_gate,
+                           records ? &alone : nullptr);
+  }
+  const auto slope = [&](bool wanted, Features which) {
+    return !wanted ? at::Tensor()
+                   : SlopeGradient::apply(kernels_, formula_, (features_ & kFromOutput) | which,
+                                          layout_, {operands[kMain], operands[kItsGate], grad});
+  };
+  const auto& wants = request.wants;
+  return {slope(wants[kMain] || wants[kItsBias] || wants[kItsResidual], 0),
+          slope(wants_gate, kOfGate)};
 }
 
 Elementwise::Inputs Elementwise::recorded_backward(const at::Tensor& grad, const Saved& saved,

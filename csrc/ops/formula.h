@@ -5,7 +5,7 @@
 #include <cmath>
 #include <optional>
 
-#include "../activation_list.h"
+#include "../activations.h"
 #include "../launch.h"
 
 namespace fused_act {
@@ -14,12 +14,11 @@ struct ActivationTraits {
   const char* name;
   Shape shape;
   FromOutput from_output;
-  bool is_slope;
 };
 
 template <class... Members>
 constexpr std::array<ActivationTraits, sizeof...(Members)> traits_of(ActivationList<Members...>) {
-  return {{{Members::kName, Members::kShape, Members::kFromOutput, kIsSlope<Members>}...}};
+  return {{{Members::kName, Members::kShape, Members::kFromOutput}...}};
 }
 
 inline constexpr auto kActivationTraits = traits_of(Activations());

@@ -1,11 +1,17 @@
 // The kernels' work in plain torch ops, from and to the same saved state: see fused_act/plain.py.
 #pragma once
 
+#include <functional>
+
 #include "batch_norm.h"
+
+namespace fused_act {
+class KernelSlope;
+}
 
 namespace fused_act::plain {
 
-// The lists of tensors are in the order that the operations define.
+// The lists of tensors are in the order that the operations define. `slope` may be null.
 
 void forward(const Formula& formula, Features features, at::TensorList inputs,
              const at::Tensor& output, at::TensorList masks);
@@ -13,7 +19,10 @@ void forward(const Formula& formula, Features features, at::TensorList inputs,
 // The gradients of the activation's input and of the gate, not yet rounded.
 Tensors<2> backward(const Formula& formula, Features features, const Layout& layout,
                     const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
-                    bool wants_gate, bool on_kernels, bool one_step);
+                    bool wants_gate, const KernelSlope* slope);
+
+Tensors<3> second_backward(const Formula& formula, Features features, const at::Tensor& upstream,
+                           at::TensorList saved, std::array<bool, 3> wants);
 
 void norm_forward(const Formula& formula, Features features, NormSettings settings,
                   at::TensorList inputs, at::TensorList running, const at::Tensor& output,
@@ -21,6 +30,11 @@ void norm_forward(const Formula& formula, Features features, NormSettings settin
 
 Tensors<4> norm_backward(const Formula& formula, Features features, NormSettings settings,
                          const Layout& layout, const at::Tensor& grad, at::TensorList saved,
-                         const Edge& anchor, bool on_kernels);
+                         const Edge& anchor, const KernelSlope* slope);
+
+Tensors<4> recorded_norm_backward(const Formula& formula, Features features, NormSettings settings,
+                                  const Layout& layout, const at::Tensor& grad,
+                                  at::TensorList saved, const KernelSlope* slope,
+                                  const std::function<Tensors<4>()>& unrecorded);
 
 }  // namespace fused_act::plain

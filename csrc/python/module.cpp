@@ -5,6 +5,7 @@
 #include "../cpu/kernels.h"
 #include "../ops/batch_norm.h"
 #include "../ops/elementwise.h"
+#include "../ops/slope_gradient.h"
 #include "../ops/softmax.h"
 #include "../polynomials.h"
 #include "../tiling.h"
@@ -166,7 +167,7 @@ void export_constants(py::module_& m) {
   FA_EXPORT(WithSigmoidGate), FA_EXPORT(WithGain), FA_EXPORT(WithClamp), FA_EXPORT(WithDropout);
   FA_EXPORT(WithPassed), FA_EXPORT(WithPositive), FA_EXPORT(FromMasks), FA_EXPORT(FromOutput);
   FA_EXPORT(WantInput), FA_EXPORT(WantResidual), FA_EXPORT(WantGate), FA_EXPORT(WantSums);
-  FA_EXPORT(ThroughStatistics);
+  FA_EXPORT(ThroughStatistics), FA_EXPORT(OfGate), FA_EXPORT(WantGrad);
 #undef FA_EXPORT
   m.attr("FEATURES") = features;
   m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();
@@ -188,6 +189,9 @@ PYBIND11_MODULE(_C, m) {
   py::class_<Elementwise>(m, "Elementwise")
       .def("forward", torch::wrap_pybind_function_no_gil(planned_forward))
       .def("backward", torch::wrap_pybind_function_no_gil(planned_backward));
+  py::class_<KernelSlope>(m, "KernelSlope")
+      .def("through_slope", &KernelSlope::through_slope, py::call_guard<py::gil_scoped_release>())
+      .def("second", &KernelSlope::second, py::call_guard<py::gil_scoped_release>());
 
   m.def("masks_saved", [](int activation, bool clamps) {
     Formula formula = {activation};

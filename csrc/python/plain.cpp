@@ -4,14 +4,18 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "../ops/slope_gradient.h"
+
 namespace fused_act::plain {
 namespace {
 
+constexpr auto kElementwise = "fused_act.plain", kNorm = "fused_act.plain_norm";
+
 template <size_t N = 0, class... Arguments>
-Tensors<N> call(const char* name, const Formula& f, Features features,
+Tensors<N> call(const char* module, const char* name, const Formula& f, Features features,
                 const Arguments&... arguments) {
   const py::gil_scoped_acquire gil;
-  const py::module_ plain = py::module_::import("fused_act.plain");
+  const py::module_ plain = py::module_::import(kElementwise);
   const char* source = features & kFromMasks    ? "masks"
                        : features & kFromOutput ? "output"
                                                 : "operands";
@@ -19,7 +23,7 @@ Tensors<N> call(const char* name, const Formula& f, Features features,
                                                    f.clamp, f.dropout, f.sigmoid_gate, source);
   Tensors<N> results;
   try {
-    const py::object returned = plain.attr(name)(formula, arguments...);
+    const py::object returned = py::module_::import(module).attr(name)(formula, arguments...);
     for (size_t i = 0; i < N; ++i) {
       results[i] = returned[py::int_(i)].cast<std::optional<at::Tensor>>().value_or(at::Tensor());
     }
@@ -37,32 +41,52 @@ std::function<at::Tensor(at::Tensor)> attach_to(const Edge& anchor) {
   return [anchor](at::Tensor tensor) { return attached(std::move(tensor), anchor); };
 }
 
+// A copy, which Python may keep. Without a gate, a piecewise-linear activation's kernels read
+// masks.
+std::optional<KernelSlope> if_smooth(const Formula& formula, const KernelSlope* slope) {
+  return slope && !formula.is_piecewise_linear() ? std::optional(*slope) : std::nullopt;
+}
+
 }  // namespace
 
 void forward(const Formula& formula, Features features, at::TensorList inputs,
              const at::Tensor& output, at::TensorList masks) {
-  call("forward", formula, features, inputs.vec(), output, masks.vec());
+  call(kElementwise, "forward", formula, features, inputs.vec(), output, masks.vec());
 }
 
 Tensors<2> backward(const Formula& formula, Features features, const Layout& layout,
                     const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
-                    bool wants_gate, bool on_kernels, bool one_step) {
-  return call<2>("backward", formula, features, layout.strides(), attach_to(anchor), grad,
-                 saved.vec(), wants_gate, on_kernels, one_step);
+                    bool wants_gate, const KernelSlope* slope) {
+  return call<2>(kElementwise, "backward", formula, features, layout.strides(), attach_to(anchor),
+                 grad, saved.vec(), wants_gate, if_smooth(formula, slope));
+}
+
+Tensors<3> second_backward(const Formula& formula, Features features, const at::Tensor& upstream,
+                           at::TensorList saved, std::array<bool, 3> wants) {
+  return call<3>(kElementwise, "second_backward", formula, features, bool(features & kOfGate),
+                 upstream, saved.vec(), wants);
 }
 
 void norm_forward(const Formula& formula, Features features, NormSettings settings,
                   at::TensorList inputs, at::TensorList running, const at::Tensor& output,
                   const at::Tensor& statistics, at::TensorList masks) {
-  call("norm_forward", formula, features, settings.training, settings.momentum, settings.eps,
+  call(kNorm, "forward", formula, features, settings.training, settings.momentum, settings.eps,
        inputs.vec(), running.vec(), output, statistics, masks.vec());
 }
 
 Tensors<4> norm_backward(const Formula& formula, Features features, NormSettings settings,
                          const Layout& layout, const at::Tensor& grad, at::TensorList saved,
-                         const Edge& anchor, bool on_kernels) {
-  return call<4>("norm_backward", formula, features, settings.training, settings.eps,
-                 layout.strides(), attach_to(anchor), grad, saved.vec(), on_kernels);
+                         const Edge& anchor, const KernelSlope* slope) {
+  return call<4>(kNorm, "backward", formula, features, settings.training, settings.eps,
+                 layout.strides(), attach_to(anchor), grad, saved.vec(), if_smooth(formula, slope));
+}
+
+Tensors<4> recorded_norm_backward(const Formula& formula, Features features, NormSettings settings,
+                                  const Layout& layout, const at::Tensor& grad,
+                                  at::TensorList saved, const KernelSlope* slope,
+                                  const std::function<Tensors<4>()>& unrecorded) {
+  return call<4>(kNorm, "recorded_backward", formula, features, settings.eps, layout.strides(),
+                 grad, saved.vec(), if_smooth(formula, slope), unrecorded);
 }
 
 }  // namespace fused_act::plain

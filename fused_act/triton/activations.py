@@ -1,7 +1,7 @@
-"""The functors of csrc/activations.h and csrc/slopes.h, under the same names.
+"""The functors of csrc/activations.h, under the same names.
 
 Each returns its value, its slope and where it is active; the functor's shape says which of the
-last two count.
+last two count. A `_curvature` function returns those three, and then the slope's derivative.
 """
 
 import triton
@@ -117,40 +117,70 @@ def softplus(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> 
 
 
 @triton.jit
-def sigmoid_slope(y: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    return sigmoid_slope_at_output(y, a, b), 1 - (y + y), True
+def squared_relu_curvature(
+    x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr
+) -> tl.tuple:
+    return squared_relu(x, a, b, NARROW), 2.0
 
 
 @triton.jit
-def tanh_slope(y: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    return tanh_slope_at_output(y, a, b), -(y + y), True
+def sigmoid_curvature_at_output(
+    y: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr
+) -> tl.tuple:
+    return (y, sigmoid_slope_at_output(y, a, b), True), 1 - (y + y)
 
 
 @triton.jit
-def elu_slope(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    slope = elu(x, a, b, NARROW)[1]
-    return slope, tl.where(x >= 0, 0.0, slope), True
+def sigmoid_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    first, by_output = sigmoid_curvature_at_output(m.sigmoid(x, NARROW), a, b, NARROW)
+    return first, by_output * first[1]
 
 
 @triton.jit
-def gelu_slope(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+def tanh_curvature_at_output(
+    y: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr
+) -> tl.tuple:
+    return (y, tanh_slope_at_output(y, a, b), True), -(y + y)
+
+
+@triton.jit
+def tanh_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    first, by_output = tanh_curvature_at_output(tanh(x, a, b, NARROW)[0], a, b, NARROW)
+    return first, by_output * first[1]
+
+
+@triton.jit
+def elu_curvature_at_output(
+    y: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr
+) -> tl.tuple:
+    return (y, elu_slope_at_output(y, a, b), True), tl.where(y < 0, 1.0, 0.0)
+
+
+@triton.jit
+def elu_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    first = elu(x, a, b, NARROW)
+    return first, tl.where(x >= 0, 0.0, first[1])
+
+
+@triton.jit
+def gelu_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     density = m.normal_cdf(x, NARROW)[1] * m.constant(x, PEAK_DENSITY)
-    return gelu(x, a, b, NARROW)[1], tl.fma(-x, x, m.constant(x, 2.0)) * density, True
+    return gelu(x, a, b, NARROW), tl.fma(-x, x, m.constant(x, 2.0)) * density
 
 
 @triton.jit
-def gelu_tanh_slope(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+def gelu_tanh_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     t, rate = x * _quadratic(x, 1), _quadratic(x, 3)
     curvature = m.self_gated_curvature(t, x * rate * rate, _quadratic(x, 6) * 2, NARROW)
-    return gelu_tanh(x, a, b, NARROW)[1], curvature, True
+    return gelu_tanh(x, a, b, NARROW), curvature
 
 
 @triton.jit
-def silu_slope(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    return silu(x, a, b, NARROW)[1], m.self_gated_curvature(x, x, m.constant(x, 2.0), NARROW), True
+def silu_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    return silu(x, a, b, NARROW), m.self_gated_curvature(x, x, m.constant(x, 2.0), NARROW)
 
 
 @triton.jit
-def softplus_slope(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+def softplus_curvature(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     curvature = tl.where(x * a >= b, 0.0, sigmoid(x * a, a, b, NARROW)[1] * a)
-    return softplus(x, a, b, NARROW)[1], curvature, True
+    return softplus(x, a, b, NARROW), curvature

@@ -4,27 +4,6 @@ import triton
 import triton.language as tl
 
 from . import pipeline
-from .pipeline import FORWARD
-
-
-@triton.jit
-def _run(
-    io: tl.tuple,
-    state: tl.tuple,
-    PASS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    SHAPE: tl.constexpr,
-    FEATURES: tl.constexpr,
-    FORMS: tl.constexpr,
-    NARROW: tl.constexpr,
-) -> None:
-    masks, scalars, key, drop_below = state
-    if PASS == FORWARD:
-        pipeline.forward(
-            io, None, masks, scalars, key, drop_below, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW
-        )
-    else:
-        pipeline.backward(io, None, masks, scalars, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW)
 
 
 @triton.jit(do_not_specialize=["drop_below", "size"])
@@ -64,8 +43,8 @@ def flat_kernel(
     if start + 8 * PACKS <= size:
         everywhere = tl.full((PACKS, 1), 1, tl.int1)
         whole = (pointers, 0, start + pack, lane, 0, everywhere, everywhere)
-        _run(whole, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow)
+        pipeline.run(whole, None, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow)
     else:
         left = (size - start).to(tl.int32)
         ragged = (pointers, 0, start + pack, lane, 0, pack + lane < left, pack < left)
-        _run(ragged, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow)
+        pipeline.run(ragged, None, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow)

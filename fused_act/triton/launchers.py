@@ -1,5 +1,6 @@
 """Starts the kernels for csrc/python/triton.cpp. Its tensors are only typed pointers."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,10 +23,7 @@ _DTYPES = {
 }
 
 
-_BACKWARD, _FROM_OUTPUT, _BIAS, _GRAD_RESIDUAL = (
-    constant.value
-    for constant in (pipeline.BACKWARD, pipeline.FROM_OUTPUT, pipeline.BIAS, pipeline.GRAD_RESIDUAL)
-)
+_BIAS, _GRAD_RESIDUAL = pipeline.BIAS.value, pipeline.GRAD_RESIDUAL.value
 _DENSE, _STRIDED, _REPEATED = (
     c.value for c in (pipeline.DENSE, pipeline.STRIDED, pipeline.REPEATED)
 )
@@ -64,6 +62,16 @@ def _start(kernel: Any, programs: int, warps: int, *arguments: Any, **constants:
     )
 
 
+@functools.cache
+def _function(activation: str, direction: int, features: int) -> Any:
+    at_output = "_at_output" * bool(features & pipeline.FROM_OUTPUT.value)
+    if direction == pipeline.SECOND and native.KERNELS[activation] >= pipeline.SMOOTH:
+        return getattr(activations, f"{activation}_curvature{at_output}")
+    if direction == pipeline.BACKWARD and at_output:
+        return getattr(activations, f"{activation}_slope{at_output}")
+    return getattr(activations, activation)
+
+
 def elementwise(
     direction: int,
     activation: str,
@@ -82,11 +90,10 @@ def elementwise(
     width, tile_columns, _, column_tiles, steps, _, tiles, step_columns = tiling
     partials, partials_size, pieces, wide_planes = sums
     pointers, gaps, _ = zip(*operands, strict=True)
-    from_output = direction == _BACKWARD and features & _FROM_OUTPUT
     dtype = next(pointer for pointer in pointers if pointer is not None).dtype
     formula = {
         "PASS": direction,
-        "ACTIVATION": getattr(activations, activation + "_slope_at_output" * bool(from_output)),
+        "ACTIVATION": _function(activation, direction, features),
         "SHAPE": native.KERNELS[activation],
         "FEATURES": features,
         "FORMS": tuple(

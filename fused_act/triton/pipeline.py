@@ -31,10 +31,13 @@ WANT_RESIDUAL = _FEATURES["WantResidual"]
 WANT_GATE = _FEATURES["WantGate"]
 WANT_SUMS = _FEATURES["WantSums"]
 THROUGH_STATISTICS = _FEATURES["ThroughStatistics"]
+OF_GATE = _FEATURES["OfGate"]
+WANT_GRAD = _FEATURES["WantGrad"]
 
 # The enumerations of csrc/launch.h and csrc/activations.h.
-FORWARD, BACKWARD, MOMENTS = map(tl.constexpr, range(3))
+FORWARD, BACKWARD, MOMENTS, SECOND = map(tl.constexpr, range(4))
 INPUT, RESIDUAL, GATE, GRAD, OUTPUT, GRAD_RESIDUAL, GRAD_GATE = map(tl.constexpr, range(7))
+UPSTREAM, GRAD_GRAD = RESIDUAL, GRAD_RESIDUAL
 CENTER, SCALE, BIAS, GRAD_TILT, GRAD_SHIFT = map(tl.constexpr, range(5))
 PASSED, POSITIVE = map(tl.constexpr, range(2))
 FLAT, LINEAR, RECTIFIED, LEAKY, SMOOTH, SMOOTH_RECTIFIED = map(tl.constexpr, range(6))
@@ -54,7 +57,7 @@ def _address(io: tl.tuple, SLOT: tl.constexpr, FORMS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def load(io: tl.tuple, SLOT: tl.constexpr, FORMS: tl.constexpr) -> tl.tensor:
+def _load(io: tl.tuple, SLOT: tl.constexpr, FORMS: tl.constexpr) -> tl.tensor:
     return m.widen(tl.load(_address(io, SLOT, FORMS), io[5], other=0.0))
 
 
@@ -90,13 +93,13 @@ def _draw_kept(seed: tl.tensor, drop_below: tl.tensor, io: tl.tuple) -> tl.tenso
 def _pre_activation(
     io: tl.tuple, tables: tl.tuple, FEATURES: tl.constexpr, FORMS: tl.constexpr
 ) -> tl.tensor:
-    z = load(io, INPUT, FORMS)
+    z = _load(io, INPUT, FORMS)
     if WITH_NORM & FEATURES:
         z = tl.fma(z - tables[CENTER], tables[SCALE], tables[BIAS])
     elif WITH_BIAS & FEATURES:
         z += tables[BIAS]
     if WITH_RESIDUAL & FEATURES:
-        z += load(io, RESIDUAL, FORMS)
+        z += _load(io, RESIDUAL, FORMS)
     return z
 
 
@@ -104,14 +107,24 @@ def _pre_activation(
 def _load_gate(
     io: tl.tuple, FEATURES: tl.constexpr, FORMS: tl.constexpr, NARROW: tl.constexpr
 ) -> tl.tensor:
-    gate = load(io, GATE, FORMS)
+    gate = _load(io, GATE, FORMS)
     if WITH_SIGMOID_GATE & FEATURES:
         gate = m.sigmoid(gate, NARROW)
     return gate
 
 
 @triton.jit
-def forward(
+def _through_activation(
+    grad: tl.tensor, slope: tl.tensor, active: tl.tensor, a: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    if SHAPE == FLAT:
+        return tl.zeros_like(grad)
+    else:
+        return tl.where(active, grad * slope, grad * a if SHAPE == LEAKY else 0.0)
+
+
+@triton.jit
+def _forward(
     io: tl.tuple,
     tables: tl.tuple,
     masks: tl.tuple,
@@ -149,7 +162,7 @@ def forward(
 
 
 @triton.jit
-def backward(
+def _backward(
     io: tl.tuple,
     tables: tl.tuple,
     masks: tl.tuple,
@@ -162,19 +175,21 @@ def backward(
 ) -> tl.tuple:
     """Returns the two sums' terms. With FROM_OUTPUT, ACTIVATION is the slope at the output."""
     a, b, gain, clamp, keep_scale = scalars
-    grad = load(io, GRAD, FORMS)
+    grad = _load(io, GRAD, FORMS)
     if WITH_DROPOUT & FEATURES:
         grad *= keep_scale
     if WITH_PASSED & FEATURES:
         passed = _load_mask(masks[PASSED], io)
 
     if FROM_OUTPUT & FEATURES:
-        grad *= ACTIVATION(load(io, INPUT, FORMS), a, b)
+        grad *= ACTIVATION(_load(io, INPUT, FORMS), a, b)
     elif FROM_MASKS & FEATURES:
         if WITH_GAIN & FEATURES:
             grad *= gain
         if SHAPE == LEAKY:
             grad = tl.where(_load_mask(masks[POSITIVE], io), grad, grad * a)
+        elif SHAPE == FLAT:
+            grad = tl.zeros_like(grad)
     else:
         y, slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES, FORMS), a, b, NARROW)
         y *= gain
@@ -193,9 +208,7 @@ def backward(
         grad *= gate
         if WITH_GAIN & FEATURES:
             grad *= gain
-        grad = tl.where(active, grad * slope, grad * a if SHAPE == LEAKY else 0.0)
-    if SHAPE == FLAT:
-        grad = tl.zeros_like(grad)
+        grad = _through_activation(grad, slope, active, a, SHAPE)
     if WITH_PASSED & FEATURES:
         grad = tl.where(passed, grad, 0.0)
 
@@ -203,7 +216,7 @@ def backward(
     if WITH_NORM & FEATURES:
         if WANT_RESIDUAL & FEATURES:
             _store(io, GRAD_RESIDUAL, FORMS, grad)
-        x = load(io, INPUT, FORMS) - tables[CENTER]
+        x = _load(io, INPUT, FORMS) - tables[CENTER]
         weighted = grad * x
         if THROUGH_STATISTICS & FEATURES:
             grad_input = tl.fma(
@@ -214,6 +227,81 @@ def backward(
     if WANT_INPUT & FEATURES:
         _store(io, OUTPUT, FORMS, grad_input)
     return grad, weighted
+
+
+@triton.jit
+def _second(
+    io: tl.tuple,
+    scalars: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    SHAPE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    FORMS: tl.constexpr,
+    NARROW: tl.constexpr,
+) -> None:
+    """A smooth ACTIVATION is its `_curvature` function."""
+    a, b, gain, _clamp, _keep_scale = scalars
+    upstream = _load(io, UPSTREAM, FORMS)
+    if WITH_GAIN & FEATURES:
+        upstream *= gain
+    both = _load(io, GRAD, FORMS) * upstream
+    if SHAPE >= SMOOTH:
+        first, curvature = ACTIVATION(_load(io, INPUT, FORMS), a, b, NARROW)
+    else:
+        first = ACTIVATION(_load(io, INPUT, FORMS), a, b, NARROW)
+    value, slope, active = first
+
+    gate = m.constant(both, 1.0)
+    gate_slope = gate
+    if WITH_GATE & FEATURES:
+        gate = _load_gate(io, FEATURES, FORMS, NARROW)
+    if WITH_SIGMOID_GATE & FEATURES:
+        gate_slope = (1 - gate) * gate
+    crossed = _through_activation(both * gate_slope, slope, active, a, SHAPE)
+    if OF_GATE & FEATURES:
+        grad_input, grad_grad = crossed, upstream * value * gate_slope
+        grad_gate = both * gate_slope * (value * (1 - (gate + gate)))
+    else:
+        grad_input, grad_gate = tl.zeros_like(both), crossed
+        grad_grad = _through_activation(upstream * gate, slope, active, a, SHAPE)
+        if SHAPE >= SMOOTH:
+            grad_input = _through_activation(both * gate, curvature, active, a, SHAPE)
+    if WANT_INPUT & FEATURES:
+        _store(io, OUTPUT, FORMS, grad_input)
+    if WANT_GATE & FEATURES:
+        _store(io, GRAD_GATE, FORMS, grad_gate)
+    if WANT_GRAD & FEATURES:
+        _store(io, GRAD_GRAD, FORMS, grad_grad)
+
+
+@triton.jit
+def run(
+    io: tl.tuple,
+    tables: tl.tuple,
+    state: tl.tuple,
+    PASS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHAPE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    FORMS: tl.constexpr,
+    NARROW: tl.constexpr,
+) -> tl.tuple:
+    """Returns the two sums' terms."""
+    masks, scalars, seed, drop_below = state
+    if PASS == BACKWARD:
+        return _backward(io, tables, masks, scalars, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW)
+    elif PASS == MOMENTS:
+        offset = _load(io, INPUT, FORMS).to(tl.float64) - tables[CENTER].to(tl.float64)
+        return offset, offset * offset
+    else:
+        if PASS == FORWARD:
+            _forward(
+                io, tables, masks, scalars, seed, drop_below,
+                ACTIVATION, SHAPE, FEATURES, FORMS, NARROW,
+            )  # fmt: skip
+        else:
+            _second(io, scalars, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW)
+        return 0.0, 0.0
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from . import elementary as m
 from . import pipeline
-from .pipeline import BACKWARD, CENTER, FORWARD, INPUT, MOMENTS, WITH_NORM
+from .pipeline import MOMENTS, WITH_NORM
 
 
 @triton.jit
@@ -156,7 +156,7 @@ def tiled_kernel(
     )
     pointers = (input, residual, gate, grad, output, grad_residual, grad_gate)
     scalars = pipeline.rounded_scalars((a, b, gain, clamp, keep_scale), DTYPE)
-    key = 0 if seed is None else tl.load(seed)
+    state = ((passed, positive), scalars, 0 if seed is None else tl.load(seed), drop_below)
 
     row_tile = (tile // column_tiles).to(tl.int64)
     column_tile = (tile % column_tiles).to(tl.int64)
@@ -186,29 +186,10 @@ def tiled_kernel(
         live = tl.broadcast_to(checked < left, sums.shape)
         gaps_before = (row_tile * tile_rows + step) * gaps_per_row + gaps_in_row
         io = (pointers, gaps, step_start + pack, lane, gaps_before, live, pack < left)
-        if PASS == FORWARD:
-            pipeline.forward(
-                io, tables, (passed, positive), scalars, key, drop_below,
-                ACTIVATION, SHAPE, FEATURES, FORMS, narrow,
-            )  # fmt: skip
-        else:
-            if PASS == BACKWARD:
-                term, second_term = pipeline.backward(
-                    io,
-                    tables,
-                    (passed, positive),
-                    scalars,
-                    ACTIVATION,
-                    SHAPE,
-                    FEATURES,
-                    FORMS,
-                    narrow,
-                )
-            else:
-                term = pipeline.load(io, INPUT, FORMS).to(tl.float64) - tables[CENTER].to(
-                    tl.float64
-                )
-                second_term = term * term
+        term, second_term = pipeline.run(
+            io, tables, state, PASS, ACTIVATION, SHAPE, FEATURES, FORMS, narrow
+        )
+        if partials is not None:
             sums += tl.where(live, term, 0.0)
             second_sums += tl.where(live, second_term, 0.0)
 

@@ -33,13 +33,24 @@ void add_up(const Launch& launch, const Tiling& tiling, const S* by_tile) {
 template <class T, class S>
 void run_tiles(const Launch& launch, const Loops& loops) {
   const Tiling tiling = plan(launch, at::get_num_threads());
-  const int64_t sums_per_tile = launch.sum_count() * channels_per_tile(launch.box, tiling);
+  const Box& box = launch.box;
+  const int64_t slots = channels_per_tile(box, tiling);
+  // A tile that has its channels to itself leaves nothing to add up.
+  const bool owns_channels =
+      launch.sum_count() > 0 && tiling.row_tiles == 1 && tiling.width == box.channels;
+  const int64_t sums_per_tile = owns_channels ? 0 : launch.sum_count() * slots;
   c10::SmallBuffer<S, 1024> by_tile(tiling.tiles() * sums_per_tile);
-  const int64_t grain = std::max<int64_t>(1, kElementsPerThread * tiling.tiles() / launch.box.size);
+  const int64_t grain = std::max<int64_t>(1, kElementsPerThread * tiling.tiles() / box.size);
   at::parallel_for(0, tiling.tiles(), grain, [&](int64_t begin, int64_t end) {
     TileRunner<T, S> runner(launch, tiling, loops);
     for (int64_t tile = begin; tile < end; ++tile) {
-      runner.run(tile, by_tile.data() + tile * sums_per_tile);
+      if (owns_channels) {
+        const int64_t first = tile * tiling.tile_columns;
+        runner.run(tile, static_cast<S*>(launch.partials) + first,
+                   std::min(slots, box.channels - first), box.channels);
+      } else {
+        runner.run(tile, by_tile.data() + tile * sums_per_tile, slots, slots);
+      }
     }
   });
   if (sums_per_tile > 0) add_up(launch, tiling, by_tile.data());

@@ -25,6 +25,7 @@ struct Run {
   int64_t ahead[kSlots];
   int64_t before_gap, row, gaps[kSlots];  // If the loop reads across gaps.
   uint8_t* masks[kMasks];
+  int64_t first_bit;  // In them. Rows that are written start at a whole byte.
   const uint8_t* kept;
   const uint16_t* entries;  // Where each pack of a row starts in the tables and the sums.
   const void* tables[kTables];

@@ -38,8 +38,9 @@ inline int64_t width_unit(const Launch& launch, const Box& box) {
     return box.size >= rows * narrowest_width(box, unit);
   };
   if (narrowest_width(box, 8) < 2048) return has_rows(4, kPack) ? kPack : 8;
-  // Without bits a row need not be whole bytes, and each extra period costs a set of sums.
-  return has_bits(launch) || has_rows(32, 8) || narrowest_width(box, 1) < 1024 ? 8 : 1;
+  // Each extra period costs a set of sums. Only a pass that writes bits needs rows of whole bytes.
+  const bool writes_bits = launch.pass == Pass::kForward && has_bits(launch);
+  return writes_bits || has_rows(32, 8) || narrowest_width(box, 1) < 1024 ? 8 : 1;
 }
 
 struct Columns {
@@ -57,7 +58,8 @@ inline Columns column_limits(const Launch& launch, const Box& box) {
   }
   const int64_t whole_row =
       ceil_div<int64_t>(narrowest_width(box, width_unit(launch, box)), kPack) * kPack;
-  return {whole_row <= 1024 ? 1024 : box.size < 1 << 20 ? 512 : whole_row, entries};
+  if (whole_row <= 1024) return {1024, entries};
+  return {box.size < 1 << 20 ? 512 : whole_row > entries ? 2048 : whole_row, entries};
 }
 
 // The hardware's prefetcher loses its way among gaps and among many streams. While the operands are
@@ -68,6 +70,13 @@ inline bool prefetches(const Launch& launch) {
     if (operand.data && !operand.repeated) streams += operand.gap > 0 ? 3 : 1;
   }
   return streams * launch.box.size * size_of(launch.dtype) >= 16 << 20;
+}
+
+// It also starts afresh on each row of a narrow tile. Few rows would waste too much past the last.
+inline bool prefetches_next_row(const Launch& launch, const Tiling& tiling) {
+  const Box& box = launch.box;
+  return tiling.column_tiles > 1 && has_channels(launch) && !has_compact_tables(box) &&
+         tiling.rows >= 32 && box.size * size_of(launch.dtype) >= 2 << 20;
 }
 
 // A tile's last packs are run after all its others, so it has to stay in the cache.
@@ -82,17 +91,19 @@ inline Tiling plan(const Launch& launch, int threads) {
   if (overlaps_last_pack(launch)) return plan_overlapping_rows(box);
   if (!follows_strided_rows(box)) box.row = 0;  // Then a run finds its own gaps.
   const int64_t area = std::clamp<int64_t>(box.size / 16, kElementsPerThread / 2, 1 << 17);
-  const int64_t narrowest = narrowest_width(box, kPack);
+  const int64_t narrowest = narrowest_width(box, kPack), unit = width_unit(launch, box);
   const auto [fewest, most] = column_limits(launch, box);
-  const int64_t rows = std::clamp<int64_t>(box.size / narrowest, 1, 32);
+  const int64_t rows = std::clamp<int64_t>(box.size / narrowest_width(box, unit), 1, 32);
   int64_t columns = std::min(std::max(area / rows, fewest), most);
   if (box.row) columns = std::min(columns, box.row);
   if (box.row != launch.box.row || has_repeated_operand(launch) || gathers(launch))
     columns = std::min<int64_t>(columns, kBufferedColumns);
-  Tiling tiling =
-      tile(box, columns / kPack * kPack, narrowest <= columns ? kPack : width_unit(launch, box));
+  Tiling tiling = tile(box, columns / kPack * kPack, narrowest <= columns ? kPack : unit);
   // Threads take equal numbers of tiles, so the last ones must not be much smaller.
-  tiling.tile_columns = ceil_div(tiling.width, tiling.column_tiles * kPack) * kPack;
+  const int64_t even_count =
+      tiling.column_tiles == 1 ? 1 : ceil_div<int64_t>(tiling.column_tiles, 2) * 2;
+  tiling.tile_columns = ceil_div(tiling.width, even_count * kPack) * kPack;
+  tiling.column_tiles = ceil_div(tiling.width, tiling.tile_columns);
   const bool is_flat = !has_channels(launch) && tiling.column_tiles == 1;
   const int64_t row_tiles = is_flat ? std::clamp<int64_t>(box.size / kElementsPerThread, 1, threads)
                                     : ceil_div(tiling.rows * tiling.tile_columns, area);

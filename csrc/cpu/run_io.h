@@ -27,7 +27,7 @@ class RunIo {
     for (int slot = 0; slot < kSlots; ++slot) {
       run_.operands[slot] = static_cast<T*>(run_.operands[slot]) + run_.strides[slot];
     }
-    first_byte_ += run_.width >> 3;
+    run_.first_bit += run_.width;
     --run_.rows;
     at_ = 0;
   }
@@ -58,10 +58,15 @@ class RunIo {
                        vector * Lanes::kLanes);
   }
 
-  FA_INLINE Bits draw_kept() const { return read_bits(run_.kept); }
-  FA_INLINE Bits load_mask(Mask mask) const { return read_bits(run_.masks[mask] + first_byte_); }
+  FA_INLINE Bits draw_kept() const { return read_bits(run_.kept + (at_ >> 3)); }
+  FA_INLINE Bits load_mask(Mask mask) const {
+    const int64_t first = run_.first_bit + at_;
+    const uint64_t last_byte = run_.masks[mask][(first + kElements - 1) >> 3];
+    const uint64_t bytes = read_bits(run_.masks[mask] + (first >> 3)) | last_byte << kElements;
+    return Bits(bytes >> (run_.first_bit & 7));
+  }
   FA_INLINE void store_mask(Mask mask, Bits bits) const {
-    memcpy(run_.masks[mask] + first_byte_ + (at_ >> 3), &bits, kElements / 8);
+    memcpy(run_.masks[mask] + ((run_.first_bit + at_) >> 3), &bits, kElements / 8);
   }
 
   FA_INLINE void accumulate(int which, Values values) const {
@@ -92,15 +97,14 @@ class RunIo {
     return static_cast<T*>(run_.operands[slot]) + at_ + vector * Lanes::kLanes;
   }
 
-  FA_INLINE Bits read_bits(const uint8_t* bytes) const {
+  static FA_INLINE Bits read_bits(const uint8_t* bytes) {
     Bits bits = 0;
-    memcpy(&bits, bytes + (at_ >> 3), kElements / 8);
+    memcpy(&bits, bytes, kElements / 8);
     return bits;
   }
 
   Run run_;  // A copy, which the compiler knows that no store can change.
   int64_t at_ = 0;
-  int64_t first_byte_ = 0;
 };
 
 // Reads row-strided inputs where they lie, whatever their rows' length. A vector that holds a gap

@@ -24,11 +24,12 @@ class TileRunner {
         gaps_inside_(box_.row && box_.row != tiling.width && !across_gaps_),
         by_row_(draws_ || gaps_inside_ || gathers(launch)),
         overlaps_(overlaps_last_pack(launch)),
-        prefetches_(prefetches(launch)),
+        prefetches_next_row_(prefetches_next_row(launch, tiling) && !by_row_),
+        prefetches_(prefetches(launch) || prefetches_next_row_),
         tables_(launch) {}
 
-  // `sums` has room for `sum_count()` times `channels_per_tile`.
-  void run(int64_t tile, S* sums) {
+  // Leaves each sum for `channels` channels from the tile's first on, and the two `apart`.
+  void run(int64_t tile, S* sums, int64_t channels, int64_t apart) {
     const int64_t column = tile % tiling_.column_tiles * tiling_.tile_columns;
     const int64_t columns = std::min(tiling_.tile_columns, tiling_.width - column);
     if (has_channels(launch_)) tables_.enter(column, columns);
@@ -39,10 +40,7 @@ class TileRunner {
       rows = by_row_ ? 1 : (end - first - count) / tiling_.width + 1;
       run_rows(first, count, rows);
     }
-    for (int i = 0; i < launch_.sum_count(); ++i) {
-      const int64_t channels = channels_per_tile(box_, tiling_);
-      tables_.fold_sums(i, sums + i * channels, channels);
-    }
+    for (int i = 0; i < launch_.sum_count(); ++i) tables_.fold_sums(i, sums + i * apart, channels);
   }
 
  private:
@@ -98,6 +96,7 @@ class TileRunner {
         run.operands[slot] = rows_of(operand).data;
         run.strides[slot] = tiling_.width + (across_gaps_ ? 0 : operand.gap);
         if (prefetches_) run.ahead[slot] = prefetch_distance<T>(box_.row, operand.gap);
+        if (prefetches_next_row_) run.ahead[slot] = run.strides[slot];
         continue;
       }
       T* buffer = buffers_[slot];
@@ -111,8 +110,9 @@ class TileRunner {
       }
     }
 
-    uint8_t last_bytes[kMasks][kPack / 8] = {};
-    const size_t mask_bytes = ceil_div<int64_t>(count, 8);
+    uint8_t last_bytes[kMasks][kPack / 8 + 1] = {};
+    run.first_bit = first % 8;
+    const size_t mask_bytes = ceil_div<int64_t>(run.first_bit + count, 8);
     for (int i = 0; i < kMasks; ++i) {
       if (!launch_.masks[i]) continue;
       run.masks[i] = partial ? last_bytes[i] : launch_.masks[i] + first / 8;
@@ -146,6 +146,7 @@ class TileRunner {
   const bool gaps_inside_;  // Inside the matrix's rows, and not only between them.
   const bool by_row_;       // The buffers hold one row.
   const bool overlaps_;
+  const bool prefetches_next_row_;
   const bool prefetches_;
 
   TileTables<T, S> tables_;

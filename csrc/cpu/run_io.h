@@ -44,13 +44,8 @@ class RunIo {
   FA_INLINE void store(Slot slot, const Values& values) const {
     prefetch(slot, address(slot, 0));
     FA_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      if constexpr (kExact) {
-        Lanes::store_exact(address(slot, i), values[i]);
-      } else {
-        Lanes::store(address(slot, i), values[i]);
-      }
-    }
+    for (int i = 0; i < kVectors; i += 2)
+      Lanes::template store_two<kExact>(address(slot, i), values[i], values[i + 1]);
   }
 
   FA_INLINE V table(Table table, int vector) const {

@@ -125,15 +125,33 @@ struct Simd {
   }
   static FA_INLINE void store(S* to, V values) { memcpy(to, &values, sizeof(V)); }
 
-  static FA_INLINE V load(const BFloat16* from) { return V(extend(load_halves(from)) << 16); }
+  static FA_INLINE V load(const BFloat16* from) {
+#if FA_VECTOR_BYTES == 64
+    const __m512i halves = _mm512_castsi256_si512(__m256i(load_halves(from)));
+    return V(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(lane_numbers() << 16), halves));
+#elif FA_VECTOR_BYTES == 32
+    const __m256i twice = _mm256_broadcastsi128_si256(__m128i(load_halves(from)));
+    return V(_mm256_shuffle_epi8(twice, __m256i(lane_numbers() * 0x2020000 + 0x1008080)));
+#else
+    return V(__builtin_convertvector(load_halves(from), Unsigned) << 16);
+#endif
+  }
   static FA_INLINE void store(BFloat16* to, V values) {
-    const Unsigned bits = Unsigned(values);
-    const Unsigned nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
-    store_halves(to, high_halves(values == values ? nearest_even : ~Unsigned{}));
+    const Pair both = to_bfloat16<false>(values, values);
+    memcpy(static_cast<void*>(to), &both, sizeof(Halves));
   }
 
-  static FA_INLINE void store_exact(BFloat16* to, V values) {
-    store_halves(to, high_halves(Unsigned(values)));
+  // Two vectors at once, which halves the cost of rounding to bfloat16. kExact promises that they
+  // need none.
+  template <bool kExact, class T>
+  static FA_INLINE void store_two(T* to, V first, V second) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const Pair both = to_bfloat16<kExact>(first, second);
+      memcpy(static_cast<void*>(to), &both, sizeof(Pair));
+    } else {
+      store(to, first);
+      store(to + kLanes, second);
+    }
   }
 
   static FA_INLINE V load(const Half* from) {
@@ -156,16 +174,18 @@ struct Simd {
  private:
   using Floats = typename VectorOf<float, kLanes>::Type;
   using Halves = typename VectorOf<uint16_t, kLanes>::Type;
+  using Pair = typename VectorOf<uint16_t, 2 * kLanes>::Type;
   using HalfRegister = typename VectorOf<long long, FA_VECTOR_BYTES / 16>::Type;
   static constexpr Word kSign = Word(1) << (8 * sizeof(S) - 1);
 
-  static FA_INLINE Unsigned lane_weights() {
-    return lane_weights(std::make_index_sequence<kLanes>());
-  }
   template <size_t... kLane>
-  static FA_INLINE Unsigned lane_weights(std::index_sequence<kLane...>) {
-    return Unsigned{Word(1) << kLane...};
+  static FA_INLINE Unsigned lane_numbers(std::index_sequence<kLane...>) {
+    return Unsigned{kLane...};
   }
+  static FA_INLINE Unsigned lane_numbers() {
+    return lane_numbers(std::make_index_sequence<kLanes>());
+  }
+  static FA_INLINE Unsigned lane_weights() { return Word(1) << lane_numbers(); }
 
   static FA_INLINE int lane_bits(Condition condition) {
 #if FA_VECTOR_BYTES == 64
@@ -190,20 +210,36 @@ struct Simd {
     memcpy(to, &halves, sizeof(Halves));
   }
 
-  static FA_INLINE Unsigned extend(Halves halves) {
-#if FA_VECTOR_BYTES > 16
-    return Unsigned(FA_X86(cvtepu16_epi32)(HalfRegister(halves)));
-#else
-    return __builtin_convertvector(halves, Unsigned);
+  // To the nearest even. A computed NaN is quiet, so its high half is a NaN unless that overflows.
+  template <bool kExact>
+  static FA_INLINE Pair to_bfloat16(V first, V second) {
+    Pair high = halves<1>(first, second);
+    if constexpr (!kExact) {
+      const auto rounds_up = (halves<0>(first, second) | (high & 1)) > 0x8000;
+      high = rounds_up & ((high | 0x8000) != 0xFFFF) ? high + 1 : high;
+    }
+#if FA_VECTOR_BYTES == 32
+    high = Pair(_mm256_permute4x64_epi64(__m256i(high), 0b11'01'10'00));
 #endif
+    return high;
   }
 
-  static FA_INLINE Halves high_halves(Unsigned words) {
-#if FA_VECTOR_BYTES == 32
-    const __m256i low = __m256i(words >> 16);
-    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+  // The low or the high half of each lane. AVX2 leaves the two middle quarters swapped.
+  template <int kHigh>
+  static FA_INLINE Pair halves(V first, V second) {
+#if FA_VECTOR_BYTES == 64
+    const Unsigned positions = lane_numbers() * 0x40004 + 0x20000 + kHigh * 0x10001;
+    return Pair(_mm512_permutex2var_epi16(__m512i(first), __m512i(positions), __m512i(second)));
+#elif FA_VECTOR_BYTES == 32
+    const __m256i low_then_high = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i a = _mm256_shuffle_epi8(__m256i(first), low_then_high);
+    const __m256i b = _mm256_shuffle_epi8(__m256i(second), low_then_high);
+    return Pair(kHigh ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b));
 #else
-    return __builtin_convertvector(words >> 16, Halves);
+    const Pair a = Pair(first), b = Pair(second);
+    return Pair{a[kHigh], a[2 + kHigh], a[4 + kHigh], a[6 + kHigh],
+                b[kHigh], b[2 + kHigh], b[4 + kHigh], b[6 + kHigh]};
 #endif
   }
 };

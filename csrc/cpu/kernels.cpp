@@ -30,6 +30,11 @@ void add_up(const Launch& launch, const Tiling& tiling, const S* by_tile) {
   }
 }
 
+void prefetch(const Launch& launch) {
+  for (size_t at = 0; at < sizeof(Launch); at += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(&launch) + at);
+}
+
 template <class T, class S>
 void run_tiles(const Launch& launch, const Loops& loops) {
   const Tiling tiling = plan(launch, at::get_num_threads());
@@ -41,15 +46,18 @@ void run_tiles(const Launch& launch, const Loops& loops) {
   const int64_t sums_per_tile = owns_channels ? 0 : launch.sum_count() * slots;
   c10::SmallBuffer<S, 1024> by_tile(tiling.tiles() * sums_per_tile);
   const int64_t grain = std::max<int64_t>(1, kElementsPerThread * tiling.tiles() / box.size);
-  at::parallel_for(0, tiling.tiles(), grain, [&](int64_t begin, int64_t end) {
+  S* const sums = by_tile.data();
+  // By value: each pointer that another core has to follow costs it a cache miss.
+  at::parallel_for(0, tiling.tiles(), grain, [=, &loops](int64_t begin, int64_t end) {
+    if (begin > 0) prefetch(launch);
     TileRunner<T, S> runner(launch, tiling, loops);
     for (int64_t tile = begin; tile < end; ++tile) {
       if (owns_channels) {
         const int64_t first = tile * tiling.tile_columns;
         runner.run(tile, static_cast<S*>(launch.partials) + first,
-                   std::min(slots, box.channels - first), box.channels);
+                   std::min(slots, launch.box.channels - first), launch.box.channels);
       } else {
-        runner.run(tile, by_tile.data() + tile * sums_per_tile, slots, slots);
+        runner.run(tile, sums + tile * sums_per_tile, slots, slots);
       }
     }
   });

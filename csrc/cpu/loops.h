@@ -7,6 +7,7 @@ namespace fused_act::cpu {
 
 // Runs are processed this many elements at a time, or a divisor of it.
 constexpr int kPack = 32;
+constexpr int kWidestTile = 16384;
 
 // How many elements ahead to prefetch: 4 KiB of them, and any gaps among those.
 template <class T>
@@ -54,7 +55,8 @@ inline bool overlaps_last_pack(const Launch& launch) {
   };
   // Short rows waste much of that pack, which pays only if the output needs a buffer too.
   const int64_t shortest = launch.operands[kOutput].gap ? kPack : 6 * kPack;
-  return row % kPack != 0 && row > shortest && row <= kRepeatedLength && !has_channels(launch) &&
+  const int64_t longest = has_repeated_operand(launch) ? kRepeatedLength : kWidestTile;
+  return row % kPack != 0 && row > shortest && row <= longest && !has_channels(launch) &&
          !has_bits(launch) && !gathers(launch) &&
          std::none_of(launch.operands, launch.operands + kFirstWritten, is_overwritten);
 }

@@ -9,7 +9,6 @@ namespace fused_act::cpu {
 // Less than this is not worth waking a thread for.
 constexpr int64_t kElementsPerThread = 16384;
 
-constexpr int kWidestTile = 16384;
 // A tile's tables and sums share this many entries.
 constexpr int kSharedEntries = 16384;
 // The most that goes through a buffer at once: the buffers have to stay in the L1 cache.

@@ -103,7 +103,7 @@ def test_strided_rows_of_any_length(target, width, dtype):
         assert_identical(ours.relu(other), other.relu())
 
 
-@each("width", [33, 100, 220, 2047])
+@each("width", [33, 100, 220, 2047, 5001])
 @each("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_an_odd_row_takes_each_element_once(target, width, dtype):
     packed = grid(3 if target.is_emulated else 40_000 // width, 2 * width, dtype=dtype)
@@ -141,6 +141,19 @@ def test_rows_of_many_channels(target, width, size, beyond):
         lambda x, w, b: F.silu(F.batch_norm(x, None, None, w, b, True)),
         [x, grid(width), grid(width)],
         slack=4,
+    )
+
+
+@pytest.mark.only_on("portable", "avx2", "avx512")
+@each("shape", [(3, 20001), (31, 4099), (100, 2053), (5, 7, 301)])
+@each("dtype", [torch.float32, torch.float64])
+def test_rows_that_start_inside_a_mask_byte(target, shape, dtype):
+    x, bias = grid(*shape, dtype=dtype), grid(shape[1], dtype=dtype)
+    options = {"bias_dim": 1, "clamp": 1.3}
+    assert_matches(
+        lambda x, b: ours.leaky_relu(x, bias=b, **options),
+        lambda x, b: formula("leaky_relu", x, b, **options),
+        [x, bias],
     )
 
 

@@ -121,6 +121,17 @@ def test_thresholds_value_is_rounded_to_nearest(target, dtype):
     assert_identical(ours.threshold(x, 1, 0.99999), torch.ones_like(x))
 
 
+@pytest.mark.kernels
+@each("low_half", [0x1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+def test_bfloat16_rounds_to_nearest_even_and_keeps_any_nan(target, low_half):
+    high_halves = torch.arange(-0x8000, 0x8000, dtype=torch.int32)
+    if target.is_emulated:
+        high_halves = high_halves[(high_halves + 2) % 0x80 < 4]
+    bias = (high_halves << 16 | low_half).view(torch.float32)
+    zeros = torch.zeros_like(bias, dtype=torch.bfloat16)
+    assert_identical(ours.identity(zeros, bias=bias), bias.bfloat16())
+
+
 @each("dtype", NARROW)
 def test_threshold_is_not_rounded(target, dtype):
     x = torch.ones(3, dtype=dtype)

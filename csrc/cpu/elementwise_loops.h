@@ -38,8 +38,12 @@ RunLoop find_backward_loop([[maybe_unused]] Features features, FeatureList<kEach
 template <class Act, class T>
 RunLoop choose_pipeline_loop(const Launch& launch) {
   if (launch.pass == Pass::kSecond) return pipeline_loop<Act, T, Pass::kSecond, kSecondFeatures>;
-  if (reads_across_gaps(launch))
+  if (reads_across_gaps(launch)) {
+    if constexpr (!kIsSmooth<Act>) {  // So little work that testing for features would show.
+      if (!launch.features) return pipeline_loop<Act, T, Pass::kForward, 0, Variant::kGappedInput>;
+    }
     return pipeline_loop<Act, T, Pass::kForward, kGappedFeatures, Variant::kGappedInput>;
+  }
   if constexpr (sizeof(T) < 8) {
     if (launch.pass == Pass::kBackward) {
       const RunLoop own = find_backward_loop<Act, T>(launch.features, kCommonBackwards<Act>);

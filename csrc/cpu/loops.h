@@ -46,9 +46,19 @@ inline bool gathers(const Launch& launch) {
                      [](const Operand& operand) { return operand.strides; });
 }
 
+constexpr Features kGappedFeatures = kLoneFeatures | kWithBias | kWithResidual | kWithGain;
+
+inline bool can_read_across_gaps(const Launch& launch) {
+  return launch.pass == Pass::kForward && !(launch.features & ~kGappedFeatures) &&
+         launch.box.row >= kShortestRow && launch.box.row % kPack != 0 &&
+         launch.operands[kInput].gap >= 0 && launch.operands[kResidual].gap >= 0 &&
+         launch.operands[kOutput].gap == 0;
+}
+
 // Whether each strided row's last pack moves back to end with the row, which spares a buffer. Some
 // elements are then computed twice, so nothing may count them, or overwrite what they come from.
 inline bool overlaps_last_pack(const Launch& launch) {
+  if (!launch.features && can_read_across_gaps(launch)) return false;
   const int64_t row = launch.box.row;
   const auto is_overwritten = [&](const Operand& read) {
     return read.data && read.data == launch.operands[kOutput].data;
@@ -61,14 +71,9 @@ inline bool overlaps_last_pack(const Launch& launch) {
          std::none_of(launch.operands, launch.operands + kFirstWritten, is_overwritten);
 }
 
-constexpr Features kGappedFeatures = kLoneFeatures | kWithBias | kWithResidual | kWithGain;
-
 // A light forward pass is too short to hide the cost of a buffer.
 inline bool reads_across_gaps(const Launch& launch) {
-  return launch.pass == Pass::kForward && !(launch.features & ~kGappedFeatures) &&
-         launch.box.row >= kShortestRow && launch.box.row % kPack != 0 &&
-         launch.operands[kInput].gap >= 0 && launch.operands[kResidual].gap >= 0 &&
-         launch.operands[kOutput].gap == 0 && !overlaps_last_pack(launch);
+  return can_read_across_gaps(launch) && !overlaps_last_pack(launch);
 }
 
 using RunLoop = void (*)(const Launch&, const Run&);

@@ -9,7 +9,7 @@ from fused_act.bench.cases import Case
 from fused_act.bench.patterns import IN_PLACE, PATTERNS
 
 LEVEL = 0.97
-SEED = 101565428
+SEED = 509101931
 
 CORE = ("relu", "leaky_relu", "sigmoid", "tanh")
 PLAIN = (*CORE, "elu", "selu", "threshold", "relu6", "gelu", "gelu_tanh", "silu", "softplus")

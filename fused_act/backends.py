@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 
 # The extension takes a back end by its position here.
 NAMES = ("auto", "cpp", "triton", "torch")
@@ -11,6 +10,7 @@ AUTO, CPP, TRITON, TORCH = range(len(NAMES))
 
 class _Choice(threading.local):
     backend = AUTO
+    outer: tuple[int, ...] = ()
 
 
 choice = _Choice()
@@ -24,13 +24,17 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
     """
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}; got {name!r}")
-    return _chosen(NAMES.index(name))
+    return _Chosen(NAMES.index(name))
 
 
-@contextlib.contextmanager
-def _chosen(index: int) -> Iterator[None]:
-    previous, choice.backend = choice.backend, index
-    try:
-        yield
-    finally:
-        choice.backend = previous
+class _Chosen(contextlib.ContextDecorator):
+    """Unlike a generator, it can be entered again, as a checkpoint's context is."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __enter__(self) -> None:
+        choice.outer, choice.backend = (*choice.outer, choice.backend), self.index
+
+    def __exit__(self, *exception: object) -> None:
+        choice.outer, choice.backend = choice.outer[:-1], choice.outer[-1]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import masks, plain, reference
+from .extension import native
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -99,11 +100,10 @@ class FusedBatchNormGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Gradients:
-        present = [tensor for tensor in upstream if tensor is not None]
         grads: Gradients = ()
-        if present:
+        if any(tensor is not None for tensor in upstream):
             grad, *saved = ctx.saved_tensors
-            of_input = present[0].new_zeros(grad.shape) if upstream[0] is None else upstream[0]
+            of_input = torch.zeros_like(grad) if upstream[0] is None else upstream[0]
             grads = _second_backward((of_input, *upstream[1:]), grad, saved, *ctx.settings)
         wanted = itertools.zip_longest(grads, ctx.needs_input_grad)
         return tuple(grad if is_wanted else None for grad, is_wanted in wanted)
@@ -186,8 +186,11 @@ def _affine(
 ) -> Tensor:
     """`more` holds further tensors to add, each with its scale."""
     total = x * reference.along(scale, 1, x)
+    # In place spares a CPU's cache, but vmap cannot write a batch into a single tensor.
+    in_place = native.is_ordinary(total, shift, *itertools.chain(*more))
+    add, addcmul = (Tensor.add_, Tensor.addcmul_) if in_place else (Tensor.add, Tensor.addcmul)
     if shift is not None:
-        total = total.add_(reference.along(shift, 1, x))
+        total = add(total, reference.along(shift, 1, x))
     for term, its_scale in more:
-        total = total.addcmul_(term, reference.along(its_scale, 1, x))
+        total = addcmul(total, term, reference.along(its_scale, 1, x))
     return total

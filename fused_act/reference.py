@@ -73,6 +73,8 @@ def batch_norm(
     *settings: Any,
 ) -> Tensor:
     """Not yet rounded. The settings are `training`, `momentum` and `eps`."""
+    if weight is None and bias is not None:  # torch's second derivative would lose the bias's part.
+        weight = torch.ones_like(bias)
     operands: Any = (input, *running, weight, bias)
     if is_symbolic(*operands) or input.dtype not in NARROW_DTYPES:
         return F.batch_norm(*operands, *settings)

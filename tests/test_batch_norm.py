@@ -190,6 +190,27 @@ def test_second_derivatives_are_rounded_once_and_may_be_batched(target, name, dt
             assert_near(*torch.broadcast_tensors(got, wanted), slack=4, scale=1)
 
 
+def test_second_derivatives_with_a_bias_and_no_weight(target):
+    def function(x, bias):
+        return ours.batch_norm_act(x, None, None, None, bias, True, activation="silu")
+
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 2), 2)]
+    assert gradgradcheck(function, inputs, fast_mode=True, check_undefined_grad=False)
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+def test_second_derivatives_where_only_one_upstream_gradient_is_batched():
+    x, bias = torch.randn(6, 4, 5, requires_grad=True), torch.randn(4, requires_grad=True)
+    y = ours.batch_norm_act(x, None, None, None, bias, True)
+    first = torch.autograd.grad(y.square().sum(), (x, bias), create_graph=True)
+
+    def second(of_bias):
+        return torch.autograd.grad(first, x, (x.detach(), of_bias), retain_graph=True)[0]
+
+    basis = torch.eye(4)
+    torch.testing.assert_close(torch.func.vmap(second)(basis), torch.stack([*map(second, basis)]))
+
+
 @pytest.mark.kernels
 @each("name", ["tanh", "relu"])
 def test_third_derivatives(target, name):

@@ -151,6 +151,14 @@ def test_modes_see_plain_ops(base, method):
     assert any("tanh" in name for name in seen)
 
 
+def test_a_choice_of_back_end_can_be_entered_again():
+    plain = fused_act.backend("torch")
+    for _ in range(2):
+        with plain, plain:
+            assert not used_kernels(ours.relu)
+        assert used_kernels(ours.relu)
+
+
 def test_the_choice_of_back_end_nests_and_stays_in_its_thread():
     elsewhere = []
     with fused_act.backend("torch"):

@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
+# The CUDA kernels take most of the build, and are of no use without a GPU.
+export FUSED_ACT_CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,0)
+INSTALLED := $(VENV)/installed-cuda$(FUSED_ACT_CUDA)
+
 NATIVE := $(shell find csrc -type f)
 FORMATTED := $(filter-out csrc/polynomials.h,$(NATIVE)) $(wildcard tests/support/shim.[ch]*)
 
 .PHONY: run test lint rebuild
 
-run: $(VENV)/installed
+run: $(INSTALLED)
 	python -m fused_act info
 	python -m fused_act check
 	python -m fused_act bench
 
-test: $(VENV)/test-tools $(VENV)/installed
+test: $(VENV)/test-tools $(INSTALLED)
 	OMP_WAIT_POLICY=passive python -m pytest -n logical --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/test-tools $(VENV)/lint-tools
@@ -24,7 +28,7 @@ lint: $(VENV)/test-tools $(VENV)/lint-tools
 # Compiles only what has changed, where installing compiles everything.
 rebuild: $(VENV)/test-tools
 	python setup.py build_ext --inplace
-	touch $(VENV)/installed
+	rm -f $(VENV)/installed* && touch $(INSTALLED)
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +40,6 @@ $(VENV)/%-tools: $(VENV)/created pyproject.toml
 	python -m pip install --group $*
 	touch $@
 
-$(VENV)/installed: $(VENV)/created pyproject.toml setup.py $(NATIVE)
+$(INSTALLED): $(VENV)/created pyproject.toml setup.py $(NATIVE)
 	python -m pip install --editable .
-	touch $@
+	rm -f $(VENV)/installed* && touch $@

@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import torch
-from setuptools import setup
+from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 # Fused multiply-adds are spelled out, so that a value is the same wherever it is computed.
@@ -22,6 +23,12 @@ if "clang" not in cpp_extension.get_cxx_compiler():
     ]
 NVCC_FLAGS = ["-O3", "--fmad=false", "--expt-relaxed-constexpr"]
 NVCC_FLAGS += ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIONS__"]
+
+# Code for a generation's first GPU runs on its later ones: T4, A100 to RTX 40, H100, B200, RTX 50.
+# There is no PTX, which a newer GPU's driver would take a minute to compile. Triton serves those.
+GENERATIONS = (75, 80, 90, 100, 120)
+
+CUDA_IS_REQUIRED = os.environ.get("FUSED_ACT_CUDA") == "1"
 
 
 def files(*patterns: str) -> list[str]:
@@ -41,25 +48,37 @@ def find_cuda_toolkit() -> Path | None:
     return None
 
 
-def extension() -> object:
+def flags_for_every_generation(toolkit: Path) -> list[str]:
+    """The kernels use nothing newer than sm_80, so the later generations share its front end."""
+    nvcc = subprocess.run([toolkit / "bin" / "nvcc", "--list-gpu-code"], capture_output=True)
+    return [
+        f"-gencode=arch=compute_{min(number, 80)},code=sm_{number}"
+        for number in GENERATIONS
+        if f"sm_{number}".encode() in nvcc.stdout.split()
+    ]
+
+
+def extension(toolkit: Path | None) -> Extension:
     options = {
         "name": "fused_act._C",
         "depends": files("*.h", "*.cuh"),
         "extra_compile_args": {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
+        "define_macros": [],
     }
-    toolkit = find_cuda_toolkit()
+    if torch.version.cuda is not None:  # Triton's dropout needs torch's CUDA generator too.
+        options["define_macros"].append(("FA_TORCH_HAS_CUDA", None))
+        options["libraries"] = ["torch_cuda"]
     if toolkit is None:
-        if os.environ.get("FUSED_ACT_CUDA") == "1":
+        if CUDA_IS_REQUIRED:
             sys.exit(
                 f"FUSED_ACT_CUDA=1, but no toolkit matches torch's CUDA ({torch.version.cuda})"
             )
         return cpp_extension.CppExtension(sources=files("*.cpp"), **options)
     cpp_extension.CUDA_HOME = str(toolkit)
-    if not torch.cuda.is_available():
-        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
-    return cpp_extension.CUDAExtension(
-        sources=files("*.cpp", "*.cu"), define_macros=[("FA_WITH_CUDA", None)], **options
-    )
+    if not (torch.cuda.is_available() or os.environ.get("TORCH_CUDA_ARCH_LIST")):
+        options["extra_compile_args"]["nvcc"] = NVCC_FLAGS + flags_for_every_generation(toolkit)
+    options["define_macros"].append(("FA_WITH_CUDA", None))
+    return cpp_extension.CUDAExtension(sources=files("*.cpp", "*.cu"), **options)
 
 
 class BuildAndStamp(cpp_extension.BuildExtension):
@@ -70,6 +89,21 @@ class BuildAndStamp(cpp_extension.BuildExtension):
         self.force = True  # ninja decides what is stale.
         self.build_temp = f"{self.build_temp}-torch{torch.__version__}"
 
+    def build_extensions(self) -> None:
+        (built,) = self.extensions
+        try:
+            super().build_extensions()
+        except Exception as error:  # torch, ninja and setuptools each raise their own kinds.
+            if CUDA_IS_REQUIRED or ("FA_WITH_CUDA", None) not in built.define_macros:
+                raise
+            print(
+                f"fused_act: the toolkit in {cpp_extension.CUDA_HOME} could not build the CUDA "
+                f"kernels ({error}). Building without them; Triton will serve the GPU.",
+                file=sys.stderr,
+            )
+            vars(built).update(vars(extension(None)))
+            super().build_extensions()
+
     def run(self) -> None:
         super().run()
         binary = Path(self.get_ext_fullpath("fused_act._C"))
@@ -77,4 +111,4 @@ class BuildAndStamp(cpp_extension.BuildExtension):
 
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count()))
-setup(ext_modules=[extension()], cmdclass={"build_ext": BuildAndStamp})
+setup(ext_modules=[extension(find_cuda_toolkit())], cmdclass={"build_ext": BuildAndStamp})

@@ -3,7 +3,7 @@
 import argparse
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import fused_act
 from fused_act.bench.command import steady_environment
-from fused_act.bench.timing import peak_bytes, race, saved_storages
+from fused_act.bench.timing import Timing, peak_bytes, race, saved_storages
 
 Timer = Callable[[], turns.Row]
 
@@ -100,30 +100,59 @@ LAYERS = {
 }
 
 
-def training_step(model: Any, x: Tensor) -> Callable[[], object]:
+class Precision(NamedTuple):
+    autocast: torch.dtype | None = None
+    channels_last: bool = False
+
+
+# Only fp16 in channels_last gets cuDNN's fastest batch norm.
+BF16, FP16_CHANNELS_LAST = Precision(torch.bfloat16), Precision(torch.float16, True)
+WITH_BATCH_NORM = ("ResNet-50", "MobileNetV2", "EfficientNet-B0")
+
+
+def forward(model: Any, x: Tensor, precision: Precision) -> Tensor:
+    with torch.autocast(x.device.type, precision.autocast, precision.autocast is not None):
+        return model(x)
+
+
+def training_step(model: Any, x: Tensor, precision: Precision) -> Callable[[], object]:
     parameters = list(model.parameters())
-    return lambda: torch.autograd.grad(model(x).square().mean(), parameters)
+    return lambda: torch.autograd.grad(forward(model, x, precision).square().mean(), parameters)
 
 
-def prepare_model(name: str, batch: int, compiles: bool, options: argparse.Namespace) -> Timer:
+def batch_shape(
+    batch: int, sample: tuple[int, ...], options: argparse.Namespace
+) -> tuple[int, ...]:
+    if not options.rehearse:
+        return batch, *sample
+    return (2, sample[0], 32, 32) if len(sample) == 3 else (2, *sample)
+
+
+def prepare_model(
+    name: str, batch: int, compiles: bool, precision: Precision, options: argparse.Namespace
+) -> Timer:
     spec, device = MODELS[name], torch.device(options.device)
     torch.manual_seed(0)
-    shape = (batch, *spec.sample)
+    shape = batch_shape(batch, spec.sample, options)
     x = (torch.randint(1000, shape) if spec.takes_tokens else torch.randn(shape)).to(device)
     eager = spec.build().to(device)
+    if precision.channels_last:
+        x, eager = (each.to(memory_format=torch.channels_last) for each in (x, eager))
     models = {"eager": eager, "converted": fused_act.convert(copy.deepcopy(eager), x[:2])}
     with torch.no_grad():
         outputs = [copy.deepcopy(model).eval()(x[:2]) for model in models.values()]
         torch.testing.assert_close(*outputs, rtol=1e-2, atol=1e-2 * outputs[0].abs().max().item())
     if device.type != "cpu":  # Loads the libraries' kernels while others do too.
         for model in models.values():
-            training_step(model, x[:2])()
+            training_step(model, x[:2], precision)()
     if compiles:
         models["compile"] = torch.compile(copy.deepcopy(eager), dynamic=False)
-    return partial(time_models, name, models, x, options)
+    return partial(time_models, name, models, x, precision, options)
 
 
-def prepare_layer(name: str, batch: int, options: argparse.Namespace) -> Timer:
+def prepare_layer(
+    name: str, batch: int, precision: Precision, options: argparse.Namespace
+) -> Timer:
     """`convert` moves a layer's bias into the activation. This is the case for that."""
     build, sample = LAYERS[name]
     layer = build().to(options.device)
@@ -132,37 +161,45 @@ def prepare_layer(name: str, batch: int, options: argparse.Namespace) -> Timer:
         "bias kept": nn.Sequential(layer, fused_act.nn.ReLU(True)),
         "bias moved": fused_act.convert(nn.Sequential(copy.deepcopy(layer), nn.ReLU(True))),
     }
-    return partial(
-        time_models, name, models, torch.randn(batch, *sample, device=options.device), options
-    )
+    x = torch.randn(batch_shape(batch, sample, options), device=options.device)
+    return partial(time_models, name, models, x, precision, options)
+
+
+def clocks(timings: dict[str, Timing], device: torch.device) -> turns.Row:
+    """A step is judged by the wall. On a GPU, the device's share of that is given too."""
+    row = {"seconds": {kind: timing.wall_seconds for kind, timing in timings.items()}}
+    if device.type != "cpu":
+        row["device_seconds"] = {kind: timing.seconds for kind, timing in timings.items()}
+    return row
 
 
 def time_models(
-    name: str, models: dict[str, Any], x: Tensor, options: argparse.Namespace
+    name: str, models: dict[str, Any], x: Tensor, precision: Precision, options: argparse.Namespace
 ) -> turns.Row:
-    steps = {kind: training_step(model, x) for kind, model in models.items()}
-    timings = race(steps, x.device, options.seconds, device_time=False)
+    steps = {kind: training_step(model, x, precision) for kind, model in models.items()}
+    timings = race(steps, x.device, options.seconds, turns.rounds(options))
     saved = {}
     for kind, model in models.items():
         with saved_storages(model.parameters()) as sizes:
-            model(x)
+            forward(model, x, precision)
         saved[kind] = sum(sizes.values())
     return {
         "model": name,
         "batch": len(x),
-        "seconds": {kind: timing.seconds for kind, timing in timings.items()},
+        **clocks(timings, x.device),
         "spread": max(timing.spread for timing in timings.values()),
         "saved_bytes": saved,
         "peak_bytes": {kind: peak_bytes(step, x.device) for kind, step in steps.items()},
     }
 
 
-def measure_monitor(options: argparse.Namespace) -> dict[str, Any]:
+def measure_monitor(precision: Precision, options: argparse.Namespace) -> dict[str, Any]:
     """By default one step in ten is sampled, so the two kinds are timed apart and weighted."""
     device = torch.device(options.device)
     batch = 4 if device.type == "cpu" else 128
     model = torchvision.models.resnet18().to(device)
-    step = training_step(model, torch.randn(batch, *IMAGE, device=device))
+    x = torch.randn(batch_shape(batch, IMAGE, options), device=device)
+    step = training_step(model, x, precision)
 
     def watched(every: int) -> Callable[[], None]:
         health = fused_act.monitor(model, every=every)
@@ -174,7 +211,7 @@ def measure_monitor(options: argparse.Namespace) -> dict[str, Any]:
         return watched_step
 
     steps = {"eager": step, "unsampled": watched(10**9), "sampled": watched(1)}
-    timings = race(steps, device, 3 * options.seconds, device_time=False)
+    timings = race(steps, device, 3 * options.seconds, turns.rounds(options))
     eager, unsampled, sampled = (timing.wall_seconds for timing in timings.values())
     seconds = {"eager": eager, "monitored": 0.1 * sampled + 0.9 * unsampled}
     return {
@@ -189,33 +226,31 @@ def prepare(job: Callable[[], Timer]) -> Timer:
     return job()
 
 
-def prepare_monitor(options: argparse.Namespace) -> Timer:
-    return partial(measure_monitor, options)
+def prepare_monitor(precision: Precision, options: argparse.Namespace) -> Timer:
+    return partial(measure_monitor, precision, options)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help="default: all")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--seconds", type=float, default=6, help="for each model")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
-    options = parser.parse_args()
+    options = turns.parser(__doc__, seconds=6).parse_args()
     on_cpu = options.device == "cpu"
     if on_cpu:
         steady_environment()
+    usual = Precision() if on_cpu else BF16
+
+    def models(names: Iterable[str], size: int, compiles: bool, precision: Precision) -> list[Any]:
+        return [
+            partial(prepare_model, name, MODELS[name].batches[size], compiles, precision, options)
+            for name in names
+        ]
+
     known = {
-        "models": [
-            partial(
-                prepare_model, name, model.batches[1 if on_cpu else 2], options.compile, options
-            )
-            for name, model in MODELS.items()
+        "models": models(MODELS, 1 if on_cpu else 2, options.compile, usual),
+        "channels_last": models(() if on_cpu else WITH_BATCH_NORM, 2, False, FP16_CHANNELS_LAST),
+        "small_batch": models(MODELS, 0, False, usual),
+        "layers": [
+            partial(prepare_layer, name, 8 if on_cpu else 128, usual, options) for name in LAYERS
         ],
-        "small_batch": [
-            partial(prepare_model, name, model.batches[0], False, options)
-            for name, model in MODELS.items()
-        ],
-        "layers": [partial(prepare_layer, name, 8 if on_cpu else 128, options) for name in LAYERS],
-        "monitor": [partial(prepare_monitor, options)],
+        "monitor": [partial(prepare_monitor, usual, options)],
     }
     jobs = [(section, job) for section in options.sections or known for job in known[section]]
     for row in turns.run(options.device, prepare, jobs):

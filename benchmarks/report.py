@@ -47,7 +47,9 @@ def microseconds(times: dict[str, float], name: str) -> str:
 def variant(row: Row) -> str:
     usual = ("train", "contiguous", "auto", "float32")
     notes = [row[key] for key in ("dtype", "mode", "layout", "backend") if row[key] not in usual]
-    return ", ".join([shape(row), *notes, *["1 thread"] * (row["threads"] == 1)])
+    notes += ["cuDNN"] * row.get("eager_uses_cudnn", False)
+    on_one_thread = row["threads"] == 1 and row["device"] == "cpu"
+    return ", ".join([shape(row), *notes, *["1 thread"] * on_one_thread])
 
 
 def listing(rows: list[Row]) -> str:
@@ -69,6 +71,9 @@ def listing(rows: list[Row]) -> str:
     if rows[0][other]:
         title = "ours, device µs" if other == "seconds" else "ours, wall µs"
         columns[title] = lambda row: microseconds(row[other], "ours")
+        columns["against eager by that"] = lambda row: (
+            f"{row[other]['eager'] / row[other]['ours']:.2f}x"
+        )
     return table(list(columns), ([cell(row) for cell in columns.values()] for row in rows))
 
 
@@ -156,6 +161,7 @@ def models(rows: list[Row]) -> str:
 
     columns = {
         "seconds": ("step, ms", 1e-3),
+        "device_seconds": ("of it on the device, ms", 1e-3),
         "saved_bytes": ("saved, MiB", 2**20),
         "peak_bytes": ("peak, MiB", 2**20),
     }

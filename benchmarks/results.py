@@ -1,5 +1,7 @@
-"""The committed results: one file for each device, whose sections are measured one at a time."""
+"""The results: one file for each device, whose sections are measured one at a time."""
 
+import functools
+import hashlib
 import json
 import os
 import subprocess
@@ -8,7 +10,8 @@ from typing import Any
 
 from fused_act.bench.command import write_results
 
-FOLDER = Path(__file__).parent / "results"
+ROOT = Path(__file__).parents[1]
+FOLDER = Path(os.environ.get("RESULTS") or ROOT / "benchmarks" / "results")
 
 
 def load(device: str) -> dict[str, Any]:
@@ -16,18 +19,23 @@ def load(device: str) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {"commits": {}, "rows": []}
 
 
+@functools.cache
+def commit() -> str:
+    """A copy with no git history sets $COMMIT, or is known by a digest of its sources."""
+    if named := os.environ.get("COMMIT"):
+        return named
+    if (ROOT / ".git").exists():
+        git = ["git", "log", "-1", "--format=%h", "--", "csrc", "fused_act"]
+        return subprocess.check_output(git, cwd=ROOT, text=True).strip()
+    sources = sorted([*ROOT.glob("csrc/**/*.*"), *ROOT.glob("fused_act/**/*.py")])
+    return "sources-" + hashlib.sha1(b"".join(map(Path.read_bytes, sources))).hexdigest()[:7]
+
+
 def store(device: str, rows: list[dict[str, Any]]) -> None:
-    """Replaces the sections that `rows` belong to. A copy with no git history sets $COMMIT."""
+    """Replaces the sections that `rows` belong to. An interrupt leaves the file whole."""
     results = load(device)
-    git = "git log -1 --format=%h -- csrc fused_act"
-    commit = os.environ.get("COMMIT") or subprocess.check_output(
-        git.split(), cwd=FOLDER.parents[1], text=True
-    )
-    commits = {row["section"]: commit.strip() for row in rows}
+    commits = {row["section"]: commit() for row in rows}
     others = [row for row in results["rows"] if row["section"] not in commits]
-    write_results(
-        FOLDER / f"{device}.json",
-        device,
-        [*others, *rows],
-        commits={**results["commits"], **commits},
-    )
+    unfinished = FOLDER / f"{device}.json.part"
+    write_results(unfinished, device, [*others, *rows], commits={**results["commits"], **commits})
+    unfinished.replace(FOLDER / f"{device}.json")

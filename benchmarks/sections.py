@@ -1,5 +1,6 @@
 """The cases of the suite, with the ratio to eager that each is meant to reach."""
 
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -95,12 +96,14 @@ def _gpu_softmax() -> Iterator[Entry]:
             yield Entry(Case("softmax", shape, "bfloat16", backend=backend), LEVEL, COMPILE)
 
 
-def _batch_norm(batch: int, dtype: str) -> Iterator[Entry]:
+def _batch_norm(batch: int, dtype: str, peers: tuple[str, ...] = ()) -> Iterator[Entry]:
+    """As under autocast. There fp16 reaches cuDNN, and bf16 does not."""
     for layout in ("contiguous", "channels_last"):
         for shape in RESNET50:
             ends_block = shape[0] in (256, 1024, 2048)
             name = "batch_norm_residual_relu" if ends_block else "batch_norm_relu"
-            yield Entry(Case(name, (batch, *shape), dtype, layout=layout), 1.5)
+            case = Case(name, (batch, *shape), dtype, layout=layout, wide_parameters=True)
+            yield Entry(case, 1.5, peers)
 
 
 def _awkward_shape(draw: random.Random, size: int, is_image: bool) -> tuple[int, ...]:
@@ -170,13 +173,24 @@ def _compiled() -> Iterator[Entry]:
             yield Entry(Case(name, shape), None, (*COMPILE, "ours_compiled", "eager_again"))
 
 
+def shrunken(case: Case) -> Case:
+    """To just over the size at which calls are chained."""
+    rows = -(-(1 << 16) // math.prod(case.shape[1:])) + 1
+    sizes = (min(rows, case.shape[0]), *case.shape[1:])
+    while math.prod(sizes) > 1 << 18 and len(sizes) == 4:
+        sizes = (*sizes[:2], -(-sizes[2] // 2), sizes[3]) if sizes[2] > 1 else sizes[:3]
+    return replace(case, shape=(4, 64) if case.is_tiny else sizes)
+
+
 def sections(device: str) -> dict[str, Section]:
     if device != "cpu":
         return {
             "targets": Section(list(_gpu_targets())),
             "tiny": Section(list(_gpu_tiny())),
             "softmax": Section(list(_gpu_softmax())),
-            "batch_norm": Section(list(_batch_norm(128, "bfloat16"))),
+            "batch_norm": Section(
+                [*_batch_norm(128, "float16", COMPILE), *_batch_norm(128, "bfloat16")]
+            ),
             "wide": Section(list(_wide((16, 21, 25)))),
             "variations": Section(
                 list(_variations((8192, 4096), "bfloat16", {"Triton": {"backend": "triton"}}))

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 import torch._inductor.compile_fx  # Once here, and not in every fork.
 import turns
-from sections import Entry, sections
+from sections import Entry, sections, shrunken
 
 from fused_act import backend
 from fused_act.bench.cases import Case, contenders, measure
@@ -47,6 +47,7 @@ def compiled(function: Function) -> Function:
 
 def prepare(options: argparse.Namespace, entry: Entry) -> Callable[[], turns.Row]:
     case = replace(entry.case, device=options.device)
+    case = shrunken(case) if options.rehearse else case
     ours, eager = contenders(case).values()
     offered = {"eager_again": eager}
     if options.compile and entry.peers:
@@ -61,7 +62,7 @@ def prepare(options: argparse.Namespace, entry: Entry) -> Callable[[], turns.Row
 
     def time() -> turns.Row:
         row = {
-            **measure(case, options.seconds, peers),
+            **measure(case, options.seconds, peers, turns.rounds(options)),
             "target": entry.target,
             "column": entry.column,
         }
@@ -82,16 +83,13 @@ def run_sections(names: list[str], options: argparse.Namespace) -> None:
     print(f"\n{', '.join(names)}\n{HEADER}")
     for row in turns.run(options.device, partial(prepare, options), jobs):
         notes = [row[key] for key in ("mode", "layout", "interface", "backend")]
+        notes += ["cuDNN"] * row["eager_uses_cudnn"]
         missed = ["MISSED"] * (row["against_eager"] < (row["target"] or 0))
         print(format_row(row), f"{row['against_best']:.2f}x best", *notes, *missed, flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help="default: all")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--seconds", type=float, default=0.6, help="for each case")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser = turns.parser(__doc__, seconds=0.6)
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     known = sections(options.device)

@@ -1,5 +1,6 @@
 """Runs jobs so that no two are ever timed at once."""
 
+import argparse
 import multiprocessing
 import os
 import queue
@@ -12,10 +13,25 @@ import torch
 import torch._inductor.config
 
 from fused_act.bench.command import isolated
+from fused_act.bench.timing import FEWEST_ROUNDS
 
 Row = dict[str, Any]
 Prepare = Callable[[Any], Callable[[], Row]]
 """Compiles what a job needs, and returns the function that times it."""
+
+
+def parser(description: str, seconds: float) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("sections", nargs="*", help="default: all")
+    made.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    made.add_argument("--seconds", type=float, default=seconds, help="for each row")
+    made.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    made.add_argument("--rehearse", action="store_true", help="tiny sizes; the times mean nothing")
+    return made
+
+
+def rounds(options: argparse.Namespace) -> int:
+    return 2 if options.rehearse else FEWEST_ROUNDS
 
 
 def run(device: str, prepare: Prepare, jobs: Sequence[tuple[str, Any]]) -> Iterator[Row]:

@@ -156,7 +156,7 @@ struct Softplus : Activation<Shape::kSmooth> {
   static constexpr auto kName = "softplus";
   FA_FORMULA value(const M& m, V x) {
     const V t = x * m.a;
-    const V curve = (t > 0 ? x : V{}) + m.log1p_exp(-m.abs(t)) / m.a;
+    const V curve = (t > 0 ? x : V{}) + m.divide_by_parameter(m.log1p_exp(-m.abs(t)), m.a);
     return t > m.b ? x : curve;
   }
   FA_FORMULA slope(const M& m, V x) {

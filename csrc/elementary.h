@@ -55,8 +55,22 @@ struct Math : Lanes {
   }
 
   static FA_INLINE V expm1(V nonpositive) {
-    const Reduced e = reduce<0>(at_least(nonpositive, constant(-40)));
-    return fma(e.fraction, e.scale, e.scale - S(1));
+    if constexpr (Lanes::kHardwareExp) {
+      // exp(x) - 1 cancels near 0, where x + x^2 / 2 + x^3 / 6 + x^4 / 24 is good to 2^-18.
+      const V x = nonpositive;
+      const V cubic = fma(fma(x, constant(1. / 24), constant(1. / 6)), x, constant(0.5));
+      const V near = fma(x * x, cubic, x), far = Lanes::exp2(x * S(kLog2E)) - S(1);
+      return x > S(-0.125) ? near : far;
+    } else {
+      const Reduced e = reduce<0>(at_least(nonpositive, constant(-40)));
+      return fma(e.fraction, e.scale, e.scale - S(1));
+    }
+  }
+
+  // For a divisor of any size that all elements share.
+  static FA_INLINE V divide_by_parameter(V x, V parameter) {
+    if constexpr (Lanes::kHardwareExp) return x * (S(1) / parameter);
+    return x / parameter;
   }
 
   // log(1 + e) = 2 atanh(s), for s = e / (2 + e). The rounding errors of e and s are put back.

@@ -46,7 +46,8 @@ struct PerChannel {
   int64_t stride = 1;
 };
 
-// A table has the launch's dtype or its wide form. See pipeline.h for what each one means.
+// A table has the launch's dtype or its wide form, and is contiguous unless it is the moments'
+// center. See pipeline.h for what each one means.
 enum Table { kCenter, kScale, kBias, kGradTilt, kGradShift, kTables };
 
 // Element i is bit i % 8 of byte i / 8.
@@ -109,10 +110,24 @@ struct Scalars {
   }
 };
 
+// The 64 bits that tell one call's dropout mask from another's. A CUDA graph finds its generator's
+// seed and offset in device memory, where torch advances them before each replay.
+struct Seed {
+  static constexpr uint64_t kOffsetWeight = 0xA24BAED4963EE407;  // Odd, so offsets never collide.
+
+  uint64_t value = 0;
+  const int64_t* generator_seed = nullptr;
+  const int64_t* generator_offset = nullptr;
+
+  FA_INLINE uint64_t read() const {
+    return generator_seed ? value + *generator_seed + *generator_offset * kOffsetWeight : value;
+  }
+};
+
 enum class Pass {
   kForward,
   kBackward,
-  kMoments,  // Sums x - center and its square by channel, in fp64.
+  kMoments,  // Sums x - center and its square by channel, into fp64.
   kSecond,   // Backward's own backward.
 };
 
@@ -126,9 +141,9 @@ struct Launch {
   Operand operands[kSlots];
   PerChannel tables[kTables];
   uint8_t* masks[kMasks] = {};
-  const int64_t* seed = nullptr;  // Null when dropout drops everything.
-  uint32_t drop_below = 0;        // Out of 65536.
-  void* partials = nullptr;       // sum_count() arrays of the back end's `Partials` shape.
+  Seed seed;
+  uint32_t drop_below = 0;   // Out of 65536.
+  void* partials = nullptr;  // sum_count() arrays of the back end's `Partials` shape.
 
   FA_INLINE int sum_count() const {
     if (pass == Pass::kMoments) return 2;
@@ -184,6 +199,9 @@ struct ChannelLaunch {
 struct SoftmaxLaunch {
   Pass pass = Pass::kForward;
   DType dtype = DType::kFloat32;
+  // Of the softmax's input, and so of its gradient. `dtype` is this or, for a back end that
+  // `widens_softmax`, may be its wide form.
+  DType input_dtype = DType::kFloat32;
   int64_t outer = 0;
   int64_t length = 0;
   int64_t inner = 0;
@@ -203,6 +221,7 @@ class Kernels {
   virtual ~Kernels() = default;
   // Whether it can read an operand that has `strides`.
   virtual bool gathers() const { return false; }
+  virtual bool widens_softmax() const { return false; }
   virtual Partials partials(const Launch& launch) const = 0;
   virtual void run(const Launch& launch, Queue queue) const = 0;
   virtual void run(const ChannelLaunch& launch, Queue queue) const = 0;

@@ -1,16 +1,19 @@
-// Dropout's random bits: Philox4x32-10 (Salmon et al., 2011), keyed by the call's seed and counted
-// by mask byte. Any element's fate is then known to any thread, on any back end.
+// Dropout's random bits: Philox4x32-10 (Salmon et al., 2011), counted by mask byte and by the
+// call's seed. Any element's fate is then known to any thread, on any back end.
 #pragma once
 
 #include "scalar.h"
 
 namespace fused_act {
 
-// From two counter words and two zeros to four random words, for N counters at once. A Word holds
-// 32 bits, or is a vector with 32 in the low half of each lane; `multiply` gives 64-bit products.
+// Fixed, so that the twenty round keys are immediates and not registers.
+constexpr uint64_t kPhiloxKey = 0x299F31D0'A4093822;
+
+// From four counter words to four random words, for N counters at once. A Word holds 32 bits, or
+// is a vector with 32 in the low half of each lane; `multiply` gives 64-bit products.
 template <class Word, int N, class Multiply>
-FA_INLINE void philox(uint64_t seed, Word (&words)[N][4], Multiply multiply) {
-  uint32_t key0 = uint32_t(seed), key1 = uint32_t(seed >> 32);
+FA_INLINE void philox(Word (&words)[N][4], Multiply multiply) {
+  uint32_t key0 = uint32_t(kPhiloxKey), key1 = uint32_t(kPhiloxKey >> 32);
   FA_UNROLL
   for (int round = 0; round < 10; ++round) {
     FA_UNROLL
@@ -29,15 +32,16 @@ FA_INLINE void philox(uint64_t seed, Word (&words)[N][4], Multiply multiply) {
 
 // The kept bits of elements 8 * byte to 8 * byte + 7, from 16 random bits each.
 FA_INLINE uint32_t draw_kept_byte(uint64_t seed, uint64_t byte, uint32_t drop_below) {
-  uint32_t words[1][4] = {{uint32_t(byte), uint32_t(byte >> 32), 0, 0}};
-  philox(seed, words, [](uint32_t a, uint32_t b) { return uint64_t(a) * b; });
+  uint32_t words[1][4] = {
+      {uint32_t(byte), uint32_t(byte >> 32), uint32_t(seed), uint32_t(seed >> 32)}};
+  philox(words, [](uint32_t a, uint32_t b) { return wide_product(a, b); });
   uint32_t kept = 0;
   FA_UNROLL
   for (int i = 0; i < 4; ++i) {
     kept |= (words[0][i] & 0xFFFF) >= drop_below ? 1u << (2 * i) : 0;
-    kept |= (words[0][i] >> 16) >= drop_below ? 2u << (2 * i) : 0;
+    kept |= words[0][i] >= drop_below << 16 ? 2u << (2 * i) : 0;
   }
-  return kept;
+  return drop_below > 0xFFFF ? 0 : kept;
 }
 
 }  // namespace fused_act

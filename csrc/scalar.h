@@ -9,7 +9,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define FA_INLINE __host__ __device__ __forceinline__
-#define FA_LAMBDA
+#define FA_LAMBDA __attribute__((always_inline))
 #define FA_UNROLL _Pragma("unroll")
 #define FA_NO_UNROLL _Pragma("unroll 1")
 #else
@@ -69,6 +69,17 @@ FA_INLINE To bits_as(const From& from) {
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
+}
+
+// nvcc would spend a second instruction on the upper halves, which are zero.
+FA_INLINE uint64_t wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return uint64_t(a) * b;
+#endif
 }
 
 template <class T>

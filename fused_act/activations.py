@@ -33,6 +33,8 @@ class Row(NamedTuple):
     active: Callable[[Tensor, float], Tensor] | None = None
     """Needed where the functor is piecewise linear and has `active`."""
     is_flat: bool = False
+    is_widened_by_autocast: bool = False
+    """CUDA's autocast runs torch's op in fp32."""
 
     def saves_operands(self, gated: bool, ends_the_chain: bool) -> bool:
         """Whether a fused call keeps its operands for backward, and not just bits or its output."""
@@ -148,6 +150,7 @@ ROWS: dict[str, Row] = {
         "squared_relu",
         _squared_relu,
         lambda grad, x, a, b: _aten.threshold_backward(grad * (x + x), x, 0),
+        is_widened_by_autocast=True,
     ),
     "sigmoid": Row(
         "sigmoid",
@@ -180,8 +183,15 @@ ROWS: dict[str, Row] = {
         lambda grad, x, a, b: _aten.gelu_backward(grad, x, approximate="tanh"),
     ),
     "silu": Row("silu", lambda x, a, b: F.silu(x), _silu_backward, lambda x, a, b: F.silu(x, True)),
-    "softplus": Row("softplus", lambda x, a, b: F.softplus(x, a, b), _aten.softplus_backward),
+    "softplus": Row(
+        "softplus",
+        lambda x, a, b: F.softplus(x, a, b),
+        _aten.softplus_backward,
+        is_widened_by_autocast=True,
+    ),
 }
+
+WIDENED_BY_AUTOCAST = frozenset(name for name, row in ROWS.items() if row.is_widened_by_autocast)
 
 # Each activation with its default parameters. Threshold has none.
 NAMED: dict[str, Activation] = {
@@ -233,6 +243,13 @@ _HUGGING_FACE = {
     "SiLUActivation": "silu",
     "ReLUSquaredActivation": "squared_relu",
 }
+# These spell the cube with `torch.pow`.
+_WIDENED_HUGGING_FACE = ("NewGELUActivation", "AccurateGELUActivation")
+
+
+def is_widened_by_autocast(activation: Activation, callee: Any) -> bool:
+    """Whether CUDA's autocast makes the result of `callee`, which computes `activation`, fp32."""
+    return activation.name in WIDENED_BY_AUTOCAST or type(callee).__name__ in _WIDENED_HUGGING_FACE
 
 
 def of_module(module: nn.Module) -> Activation | None:

@@ -69,7 +69,8 @@ def check(input: Tensor, chain: Chain, inplace: bool = False) -> None:
             continue
         if not isinstance(operand, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
-        if operand.device != input.device:
+        is_number = name != "bias" and operand.dim() == 0 and operand.device.type == "cpu"
+        if operand.device != input.device and not is_number:
             raise ValueError(f"{name} is on {operand.device}, but input is on {input.device}")
         if name == "bias":
             _check_bias(input, operand, chain.bias_dim)

@@ -108,7 +108,6 @@ def softplus(
     input: Tensor, beta: float = 1.0, threshold: float = 20.0, **fusion: Unpack[Fusion]
 ) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x > threshold`."""
-    input = routing.widened_by_autocast(input)
     return _fused(Activation("softplus", beta, threshold), input, False, fusion)
 
 
@@ -148,8 +147,7 @@ def softmax(input: Tensor, dim: int | None = None, dtype: torch.dtype | None = N
     """`exp(x) / sum(exp(x))` along `dim`, after casting the input to `dtype`."""
     if dim is None:
         dim = F._get_softmax_dim("softmax", input.dim(), 3)  # type: ignore[attr-defined]
-    input = routing.widened_by_autocast(input) if dtype is None else input.to(dtype)
-    return routing.softmax(input, dim)
+    return routing.softmax(input, dim, dtype)
 
 
 def batch_norm_act(

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from .extension import native
+
 _WORD = 0xFFFFFFFF
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    return torch.empty(1, dtype=torch.int64, device=device).random_()
-
-
-def philox(key: tuple[Tensor, Tensor], counter: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def philox(
+    key: tuple[Tensor | int, Tensor | int], counter: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
     """Philox4x32-10, on 32-bit words held in int64."""
     (k0, k1), (c0, c1, c2, c3) = key, counter
     for _ in range(10):
@@ -28,11 +28,9 @@ def keep_mask(like: Tensor, p: float) -> Tensor:
     keep = torch.zeros_like(like, dtype=torch.bool)
     if p == 1 or like.numel() == 0:
         return keep
-    seed = draw_seed(like.device)
+    seed = native.draw_seed(like.device)
     pack = torch.arange((like.numel() + 7) // 8, device=like.device)
-    zero = torch.zeros_like(pack)
-    words = torch.stack(
-        philox((seed & _WORD, seed >> 32), (pack & _WORD, pack >> 32, zero, zero)), 1
-    )
+    counter = (pack & _WORD, pack >> 32, seed & _WORD, seed >> 32 & _WORD)
+    words = torch.stack(philox((native.PHILOX_KEY & _WORD, native.PHILOX_KEY >> 32), counter), 1)
     draws = torch.stack((words & 0xFFFF, words >> 16), 2).flatten()
     return (draws >= math.floor(p * 65536 + 0.5)).as_strided(keep.shape, keep.stride())

@@ -1,16 +1,19 @@
 """Sends each call to the kernels or to the reference.
 
 The extension returns None for any call that is not a valid one on ordinary eager tensors of one
-shape and dtype. Such a call is checked here, and offered again once its operands match.
+shape and dtype. Such a call is checked here, and offered again once its operands match. It returns
+NotImplemented for a valid call that torch's own op would finish sooner.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from . import extension, operators, philox, reference
-from .activations import Activation
+from . import extension, operators, philox, reference, triton
+from .activations import NAMED, WIDENED_BY_AUTOCAST, Activation
 from .backends import AUTO, CPP, NAMES, TORCH, TRITON, choice
 from .chain import Chain, check, is_symbolic, result_dtype
 from .extension import native
@@ -22,9 +25,13 @@ def activate(
     activation: Activation, input: Tensor, inplace: bool = False, chain: Chain | None = None
 ) -> Tensor:
     """The elementwise formula."""
+    if activation[0] in WIDENED_BY_AUTOCAST and not inplace:
+        input = widened_by_autocast(input)
     eager = native is not None and not is_dynamo_compiling()
     if eager:
         output = native.activate(choice.backend, activation, input, inplace, chain)
+        if output is NotImplemented:
+            return reference.activate(activation, input, _ALONE, inplace)
         if output is not None:
             return output
     chain = _ALONE if chain is None else chain
@@ -51,7 +58,7 @@ def _activate_ordinary(
         output = native.activate(
             choice.backend, activation, input.to(dtype), bool(inplace), matched
         )
-        if output is not None:
+        if isinstance(output, Tensor):
             return output
     _permit_reference(input)
     p = chain.drop_probability
@@ -63,8 +70,12 @@ def _activate_ordinary(
 
 
 def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
+    if activation.name in WIDENED_BY_AUTOCAST:
+        input = widened_by_autocast(input)
     if native is not None and not is_dynamo_compiling():
         output = native.glu(choice.backend, activation, input, dim)
+        if output is NotImplemented:
+            return F.glu(input, dim)
         if output is not None:
             return output
     check(input, _ALONE)
@@ -77,12 +88,17 @@ def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
     return reference.glu(activation, input, dim)
 
 
-def softmax(input: Tensor, dim: int) -> Tensor:
-    if native is not None and not is_dynamo_compiling():
-        output = native.softmax(choice.backend, input, dim)
-        if output is not None:
+def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    if native is not None and not is_dynamo_compiling() and isinstance(input, Tensor):
+        wanted = torch.float32 if dtype is None and _is_widened_by_autocast(input) else dtype
+        # The kernels widen as they read, where a cast would double the bytes moved.
+        widens = wanted is torch.float32 and input.dtype in reference.NARROW_DTYPES
+        if wanted is not None and not widens:
+            input = input.to(wanted)
+        output = native.softmax(choice.backend, input, dim, widens)
+        if output is not None and output is not NotImplemented:
             return output
-    output = F.softmax(input, dim)  # First, so that a bad call gets torch's error.
+    output = F.softmax(input, dim, dtype=dtype)  # First, so that a bad call gets torch's error.
     _permit_reference(input)
     return output
 
@@ -99,6 +115,8 @@ def batch_norm_act(
     residual: Tensor | None,
 ) -> Tensor:
     settings = (weight, bias, training, momentum, eps)
+    if activation.name in WIDENED_BY_AUTOCAST and _is_widened_by_autocast(input):
+        return _in_two_steps(activation, input, running, settings, residual)
     eager = native is not None and not is_dynamo_compiling()
     if eager:
         output = native.batch_norm_act(
@@ -110,9 +128,7 @@ def batch_norm_act(
         check(input, Chain(residual=residual))
     if eager and residual is not None and native.is_ordinary(input, residual):
         if result_dtype(input, residual) != input.dtype:
-            # The norm keeps the input's dtype, and only then does the sum widen.
-            normalized = batch_norm_act(Activation("identity"), input, running, *settings, None)
-            return activate(activation, normalized, chain=Chain(residual=residual))
+            return _in_two_steps(activation, input, running, settings, residual)
         if (matched := _match(residual, input, input.dtype)) is not residual:
             return batch_norm_act(activation, input, running, *settings, matched)
     if choice.backend in (CPP, TRITON):
@@ -129,16 +145,36 @@ def batch_norm_act(
     return reference.batch_norm_act(activation, input, running, *settings, residual=residual)
 
 
+def _in_two_steps(
+    activation: Activation, input: Tensor, running: Any, settings: Any, residual: Tensor | None
+) -> Tensor:
+    """The norm keeps the input's dtype, and only what follows it is wider."""
+    chain = Chain(residual=residual)
+    check(input, chain)  # Before the statistics move.
+    normalized = batch_norm_act(NAMED["identity"], input, running, *settings, residual=None)  # type: ignore[misc]
+    return activate(activation, normalized, chain=chain)
+
+
+def _is_widened_by_autocast(input: Tensor) -> bool:
+    return (
+        torch.is_autocast_enabled("cuda")
+        and isinstance(input, Tensor)
+        and input.is_cuda
+        and input.dtype in reference.NARROW_DTYPES
+    )
+
+
 def widened_by_autocast(input: Tensor) -> Tensor:
     """For the ops that CUDA's autocast runs in fp32."""
-    if torch.is_autocast_enabled("cuda") and isinstance(input, Tensor) and input.is_cuda:
-        return input.float() if input.dtype in reference.NARROW_DTYPES else input
-    return input
+    return input.float() if _is_widened_by_autocast(input) else input
 
 
 def _match(operand: Tensor | None, input: Tensor, dtype: torch.dtype) -> Tensor | None:
     if operand is None:
         return None
+    if operand.device != input.device:
+        # A number on the CPU. Unlike a copy, `fill_` neither waits for the GPU nor breaks a graph.
+        operand = input.new_empty((), dtype=dtype).fill_(operand)
     return operand.to(dtype) if operand.shape == input.shape else operand.to(dtype).expand_as(input)
 
 
@@ -157,6 +193,8 @@ def _obstacle(input: Tensor) -> str:
         return f"any call: {extension.problem}"
     if is_compiling() or not native.is_ordinary(input):
         return "traced or transformed calls, or any tensors but plain strided CPU and CUDA ones"
+    if choice.backend == TRITON and (reason := triton.obstacle(input.device)):
+        return f"tensors on {input.device} here. {reason}"
     if not native.serves(choice.backend, input.device):
         return f"tensors on {input.device} here; `python -m fused_act info` shows what is usable"
     return f"this call on a {input.dtype} input: its tensors must all be plain floating-point ones"

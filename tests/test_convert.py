@@ -246,6 +246,17 @@ def test_a_convolution_without_its_bias(layer, batched):
     assert fusions(model, x) == ["bias relu"]
 
 
+def test_a_linear_layer_keeps_its_bias_unless_that_needs_a_gradient(x):
+    model, original = converted_pair(nn.Sequential(nn.Linear(6, 6), nn.ReLU()))
+    assert fusions(model, x) == ["bias relu"]
+    with torch.no_grad():
+        assert fusions(model, x) == ["relu"]
+    for each_model in (model, original):
+        each_model[0].bias.requires_grad_(False)
+    assert fusions(model, x) == ["relu"]
+    assert_same(model, original, x)
+
+
 def test_dropout_against_its_own_mask(x):
     model, original = converted_pair(nn.Sequential(nn.Linear(6, 40), nn.ReLU(), nn.Dropout(0.4)))
     expected = original[:2](x)

@@ -1,10 +1,14 @@
 """What only a device can show. The rest of the case table runs on it too."""
 
 import copy
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import targets
 from support.models import fusions
 from support.table import assert_identical, each, with_grads
@@ -105,18 +109,154 @@ def test_threads_on_their_own_streams_stay_right_and_leak_nothing(target, name):
             stream.synchronize()
             assert_identical(actual, expected)
 
-    before = torch.cuda.memory_allocated()
+    def allocated():
+        # The autograd engine's thread may hold its last task's tensors until it takes another.
+        torch.empty(0, requires_grad=True).clone().backward(torch.empty(0))
+        return torch.cuda.memory_allocated()
+
+    before = allocated()
     with ThreadPoolExecutor(4) as pool:
         for future in [pool.submit(repeat) for _ in range(4)]:
             future.result()
-    assert torch.cuda.memory_allocated() <= before
+    assert allocated() <= before
 
 
-def test_autocast_widens_softmax_and_softplus(target):
-    x = torch.randn(4, 32, dtype=torch.float16)
+def test_a_graph_draws_the_masks_that_eager_calls_would(target):
+    x = torch.ones(4096)
+
+    def two_masks():
+        return [ours.identity(x, dropout=0.5) for _ in range(2)]
+
+    graph, masks = captured(two_masks)
+    with fused_act.backend("torch"):
+        plain_graph, plain_masks = captured(two_masks)
+    torch.manual_seed(3)
+    expected = [two_masks() for _ in range(2)]
+    for replayed, outputs in ((graph, masks), (plain_graph, plain_masks)):
+        torch.manual_seed(3)
+        for pair in expected:
+            replayed.replay()
+            assert_identical(outputs, pair)
+
+
+def dispatched(function):
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        function()
+    return [event.name for event in profile.function_events if event.name.startswith("aten::")]
+
+
+def test_dropout_and_a_widening_softmax_call_no_op_of_torchs(target):
+    x = torch.randn(64, 64, dtype=torch.float16)
+    assert dispatched(lambda: ours.relu(x, dropout=0.5)) == []
     with torch.autocast("cuda"):
-        assert ours.softmax(x, 1).dtype == ours.softplus(x).dtype == torch.float32
-        assert ours.relu(x, bias=torch.ones(32)).dtype == torch.float16
+        assert dispatched(lambda: ours.softmax(x, 1)) == []
+
+
+def bias_act(activation):
+    return fused_act.nn.BiasAct(32, activation)
+
+
+def norm_act(activation):
+    return fused_act.nn.BatchNormAct(32, activation=activation)
+
+
+@each("dtype", [torch.float16, torch.bfloat16])
+@each(
+    "name, theirs",
+    [("softplus", F.softplus), ("squared_relu", lambda x: F.relu(x) ** 2), ("silu", F.silu)],
+)
+def test_dtypes_under_autocast_are_torchs(target, dtype, name, theirs):
+    x = (300 * torch.randn(4, 32)).to(dtype)
+    with torch.autocast("cuda", dtype):
+        for actual, expected in [
+            (getattr(ours, name)(x), theirs(x)),
+            (getattr(ours, name)(x, residual=x, gain=0.5), theirs(x + x) * 0.5),
+            (bias_act(name)(x), theirs(x)),
+            (norm_act(name)(x), theirs(nn.BatchNorm1d(32)(x))),
+            (ours.glu(x / 300, 1, name), x[:, :16] / 300 * theirs(x[:, 16:] / 300)),
+            (ours.softmax(x, 1), x.softmax(1)),
+        ]:
+            eps = torch.finfo(dtype).eps
+            torch.testing.assert_close(actual, expected, rtol=2 * eps, atol=eps)
+
+
+@each("with_norm", [False, True])
+@each("name", ["softplus", "relu2", "gelu_new", "gelu_accurate", "gelu_fast", "gelu"])
+def test_a_converted_models_dtypes_under_autocast_are_its_twins(target, name, with_norm):
+    activations = pytest.importorskip("transformers.activations").ACT2FN
+    activation = nn.Softplus() if name == "softplus" else activations[name]
+    original = nn.Sequential(nn.Linear(8, 8), *[nn.BatchNorm1d(8)] * with_norm, activation)
+    model, x = fused_act.convert(copy.deepcopy(original)), torch.randn(16, 8)
+    with torch.autocast("cuda"):
+        assert len(fusions(model, x)) == 1
+        torch.testing.assert_close(model(x), original(x), rtol=1e-2, atol=1e-2)
+
+
+def test_a_number_on_the_cpu_may_be_a_gate_or_a_residual(target):
+    x, grad = torch.randn(2, 6, 4)
+    number = torch.tensor(0.75, device="cpu")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ours.silu(x, gate=number, residual=number)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for fused, plain in [
+        (lambda x, n: ours.silu(x, gate=n, residual=n), lambda x, n: F.silu(x + n) * n),
+        (
+            lambda x, n: ours.batch_norm_act(x, None, None, training=True, residual=n),
+            lambda x, n: F.relu(F.batch_norm(x, None, None, training=True) + n),
+        ),
+    ]:
+        torch.testing.assert_close(*(with_grads(f, [x, number], grad) for f in (fused, plain)))
+
+
+def test_a_converted_network_trains_to_its_twins_loss(target):
+    original = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.Conv2d(8, 8, 3), nn.SiLU()),
+        *(nn.Flatten(), nn.Linear(128, 32), nn.GELU(), nn.Linear(32, 4)),
+    )
+    model, x = fused_act.convert(copy.deepcopy(original)), torch.randn(32, 1, 8, 8)
+    labels = torch.randint(4, (32,))
+    assert fusions(copy.deepcopy(model), x) == ["norm relu", "bias silu", "bias gelu"]
+
+    def losses(network):
+        optimizer = torch.optim.SGD(network.parameters(), 0.1, 0.9)
+        for _ in range(30):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(network(x), labels)).backward()
+            optimizer.step()
+            yield loss.item()
+
+    actual, expected = list(losses(model)), list(losses(original))
+    assert expected[-1] < expected[0] / 10
+    assert actual == pytest.approx(expected, abs=0.01)
+
+
+def in_a_process(code, **environment):
+    command = [sys.executable, "-c", f"import torch, fused_act\n{code}"]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.only_on("triton")
+def test_triton_without_a_c_compiler_is_passed_over(target, tmp_path):
+    code = "print(fused_act.extension.native.serves(2, torch.device('cuda', 0)))"
+    result = in_a_process(code, CC="/nonexistent", TRITON_CACHE_DIR=str(tmp_path))
+    assert result.stdout == "False\n"
+    assert "Triton cannot build a kernel for cuda:0" in result.stderr
+
+
+@pytest.mark.only_on("triton")
+def test_with_triton_alone_small_single_ops_are_left_to_torch(target):
+    if fused_act.extension.native.serves(1, torch.device("cuda", 0)):
+        pytest.skip("the CUDA kernels serve this GPU")
+    small, large = (torch.randn(n, 1024, requires_grad=True) for n in (4, 4096))
+    with fused_act.backend("auto"):
+        outputs = ours.relu(small), ours.glu(small), ours.softmax(small, 1)
+        assert not any(y.grad_fn.name().startswith("Fused") for y in outputs)
+        outputs = ours.relu(large), ours.relu(small, gain=2)
+        assert all(y.grad_fn.name().startswith("Fused") for y in outputs)
 
 
 def test_mixed_devices(target):

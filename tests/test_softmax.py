@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.table import assert_identical, assert_matches, each, each_dtype, saved_bytes
+from support.table import NARROW, assert_identical, assert_matches, each, each_dtype, saved_bytes
 from torch.autograd import gradcheck, gradgradcheck
 
 from fused_act import functional as ours
@@ -21,7 +21,20 @@ def test_rows(target, dtype, length):
     check((torch.randn(7, length) * 3).to(dtype), -1)
 
 
-@each("shape", [(70, 3, 2), (2, 100, 3), (2, 5, 16), (3, 21, 49), (1, 4, 529), (1, 1100, 33)])
+@each(
+    "shape",
+    [
+        (70, 3, 2),
+        (2, 100, 3),
+        (2, 5, 16),
+        (3, 21, 49),
+        (1, 4, 529),
+        (1, 1100, 33),
+        (3, 21, 40),
+        (2, 150, 8),
+        (1, 1000, 32),
+    ],
+)
 @each("dtype", [torch.float32, torch.bfloat16])
 def test_inner_dimensions(target, shape, dtype):
     check((torch.randn(shape) * 3).to(dtype), 1)
@@ -54,6 +67,16 @@ def test_many_long_lines(target, shape):
         x = torch.randn(shape[0], shape[1] * longer, *shape[2:], dtype=dtype)
         x[0, : x.size(1) // 2], x[1, 0], x[2, -1] = -math.inf, 30, 30
         assert_matches(lambda x: ours.softmax(x, 1), summed_pairwise, [x], rounded_slope=True)
+
+
+@each("dtype", NARROW)
+@each("shape", [(7, 10), (7, 1031), (3, 21, 64), (3, 5, 9), (1, 40000)])
+def test_a_narrow_input_with_a_wide_result(target, dtype, shape):
+    x, grad = (torch.randn(shape) * 3).to(dtype), torch.randn(shape)
+    y, _ = assert_matches(
+        lambda x: ours.softmax(x, 1, torch.float32), lambda x: x.softmax(1), [x], grad, slack=4
+    )
+    assert y.dtype == torch.float32
 
 
 def test_any_layout_of_input_and_gradient(target):

@@ -42,15 +42,17 @@ FA_INLINE void store_low_bytes(uint8_t* to, Counters lanes) {
 // The same bytes as draw_kept_byte. It fills `bytes` up to a multiple of 32.
 void draw_kept(const Launch& launch, int64_t first_byte, int count, uint8_t* bytes) {
   if (launch.drop_below > 0xFFFF) return void(std::fill_n(bytes, count, 0));
-  const uint64_t seed = *launch.seed;
+  const Counters seed = Counters{} + launch.seed.read();
   const uint16_t drop_below = launch.drop_below;
   Counters next;
   for (int lane = 0; lane < kCounters; ++lane) next[lane] = first_byte + lane;
   for (int at = 0; at < count;) {
-    Counters words[kChains][4] = {};
-    for (auto& word : words) word[0] = next, word[1] = next >> 32, next += kCounters;
-    philox(seed, words,
-           [&](Counters a, uint32_t b) FA_LAMBDA { return multiply_low_halves(a, b); });
+    Counters words[kChains][4];
+    for (auto& word : words) {
+      word[0] = next, word[1] = next >> 32, word[2] = seed, word[3] = seed >> 32;
+      next += kCounters;
+    }
+    philox(words, [&](Counters a, uint32_t b) FA_LAMBDA { return multiply_low_halves(a, b); });
     FA_UNROLL
     for (int i = 0; i < kChains; ++i, at += kCounters) {
       const auto& word = words[i];

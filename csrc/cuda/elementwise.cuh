@@ -1,26 +1,42 @@
-// The pipeline's kernel, and batch norm's statistics.
+// The pipeline's kernel.
 #pragma once
 
+#include <stdexcept>
+
 #include "../philox.h"
-#include "../pipeline.h"
+#include "by_channel.cuh"
 #include "kernels.h"
-#include "strip.cuh"
+#include "moments.cuh"
+#include "prefetch.cuh"
+#include "variants.h"
 
 namespace fused_act::cuda {
 
 // The pipeline's view of one thread. It works on packs that were fetched earlier.
-template <class Act, class T, Pass kPass, Features kPossible>
+template <class Act, class T, int kIndex>
 class ThreadIo {
-  static constexpr bool kBackward = kPass == Pass::kBackward;
+  static constexpr Pass kPass = variant<Act, T>(kIndex).pass;
+  static constexpr Form kForm = variant<Act, T>(kIndex).form;
+  static constexpr Features kRequired = variant<Act, T>(kIndex).required;
+  static constexpr Features kPossible = variant<Act, T>(kIndex).possible();
+  static constexpr bool kForward = kPass == Pass::kForward, kBackward = kPass == Pass::kBackward;
   static constexpr bool kNorm = kPossible & kWithNorm;
   static constexpr bool kReadsOperands = !(kBackward && kOnlyMasks<Act, kPossible>);
+
+  // The operands that every launch of this kernel reads.
+  static constexpr int kStreams =
+      !kForward + kReadsOperands + !!(kRequired & kWithResidual) + !!(kRequired & kWithGate);
+  static constexpr int kBytes = variant<Act, T>(kIndex).bytes_in_flight();
 
  public:
   using Lanes = ThreadLanes<T>;
   using S = Wide<T>;
   using Values = Pack<S, kPack>;
-  using ThreadStrip = Strip<T, kPossible == kLoneFeatures>;
+  using ThreadStrip = Strip<T, kForm>;
+  using ThreadPipeline = Pipeline<Act, ThreadIo, kPossible>;
   static constexpr int kVectors = kPack;
+  static constexpr int kBatch =
+      kForm == Form::kAny ? 1 : ceil_div<int>(kBytes, kStreams * sizeof(Packed<T>));
 
   struct Fetched {
     Packed<T> operands[kFirstWritten];
@@ -28,21 +44,43 @@ class ThreadIo {
   };
 
   FA_DEVICE ThreadIo(const Launch& launch, const ThreadStrip& strip)
-      : launch_(launch), strip_(strip) {
-    if (has(kWithDropout) && !kBackward && launch.seed) seed_ = *launch.seed;
-    if (!kReadsOperands || !has(kWithBias | kWithNorm)) return;
-    const LaneChannels channels = strip.channels();
-    FA_UNROLL
-    for (int table = 0; table < kTables; ++table) {
-      const bool possible = table == kBias || (kNorm && (kBackward || table < kGradTilt));
-      if (possible && launch.tables[table].data) {
-        load_table<T, !kNorm>(tables_[table], launch.tables[table], channels);
-      }
-    }
+      : launch_(launch), strip_(strip) {}
+
+  // Forward finds the mask's bits whether or not it stores them: they come from the comparisons
+  // that the values need anyway, which a branch would make the compiler repeat.
+  FA_DEVICE Features features() const {
+    return launch_.features | kRequired | (kForward ? kFromMasks : 0);
   }
 
   FA_DEVICE void fetch(Fetched& fetched, int step) const {
-    strip_.at_step(step, [&](auto whole) { fetch_as<decltype(whole)::value>(fetched, step); });
+    const auto fetch_operand = [&](Slot slot) { strip_.load(fetched.operands[slot], slot, step); };
+    if (kReadsOperands && (!kBackward || kNorm || kIsSmooth<Act> || !has(kFromMasks)))
+      fetch_operand(kInput);
+    if (kReadsOperands && has(kWithResidual)) fetch_operand(kResidual);
+    if (has(kWithGate)) fetch_operand(kGate);
+    if (kPass == Pass::kSecond) fetch_operand(kUpstream);
+    if (kForward) return;
+    fetch_operand(kGrad);
+    if (has(kWithPassed)) fetched.masks[kPassed] = *strip_.address(kPassed, step);
+    if (Act::kShape == Shape::kLeaky && has(kWithPositive))
+      fetched.masks[kPositive] = *strip_.address(kPositive, step);
+  }
+
+  FA_DEVICE void load_seed_and_tables(const Plan& plan) {
+    if (kForward && has(kWithDropout)) seed_ = launch_.seed.read();
+    if (!kReadsOperands || !has(kWithBias | kWithNorm)) return;
+    const LaneChannels channels(plan, strip_.column());
+    FA_UNROLL
+    for (int which = 0; which < kTables; ++which) {
+      const PerChannel& table = launch_.tables[which];
+      const bool is_line = which >= kGradTilt;
+      if (is_line ? !(kBackward && has(kThroughStatistics)) : which != kBias && !kNorm) continue;
+      if (!kNorm && sizeof(T) == 2 && table.dtype == kDTypeOf<T>) {
+        channels.template load<T>(tables_[which], table);
+      } else {
+        channels.template load<S>(tables_[which], table);
+      }
+    }
   }
 
   FA_DEVICE void enter(const Fetched& fetched, int step) {
@@ -50,10 +88,14 @@ class ThreadIo {
     step_ = step;
   }
 
-  FA_DEVICE void finish() {
+  FA_DEVICE void write_sums(const Plan& plan) {
     if (!kBackward || !has(kWantSums)) return;
-    strip_.write_sums(sums(0), launch_.partials, 0);
-    if (has(kWithNorm)) strip_.write_sums(sums(1), launch_.partials, 1);
+    const TileSums<typename ThreadStrip::Index> tile(plan, strip_);
+    FA_UNROLL
+    for (int which = 0; which <= kNorm; ++which) {
+      tile.add(sums(which));
+      tile.write(launch_, which, tile.own(sums(which)));
+    }
   }
 
   FA_DEVICE Values load(Slot slot) const {
@@ -74,38 +116,23 @@ class ThreadIo {
     return draw_kept_byte(seed_, strip_.mask_byte(step_), launch_.drop_below);
   }
   FA_DEVICE Bits load_mask(Mask mask) const { return fetched_.masks[mask]; }
-  FA_DEVICE void store_mask(Mask which, Bits bits) const { *mask(which, step_) = uint8_t(bits); }
+  FA_DEVICE void store_mask(Mask which, Bits bits) const {
+    if (strip_.has_step(step_)) *strip_.address(which, step_) = uint8_t(bits);
+  }
 
   FA_DEVICE void accumulate(int which, const Values& values) {
-    strip_.each_live_lane(step_, [&](int lane) { sums(which)[lane] += values[lane]; });
+    const uint32_t live = strip_.live(step_);
+    FA_UNROLL
+    for (int lane = 0; lane < kPack; ++lane) {
+      if (live >> lane & 1) sums(which)[lane] += values[lane];
+    }
   }
 
  private:
-  FA_DEVICE bool has(Features any) const { return launch_.features & kPossible & any; }
+  FA_DEVICE bool has(Features any) const { return features() & kPossible & any; }
 
   // No pass has both sums and the line's two tables, so they share registers.
   FA_DEVICE auto& sums(int which) { return tables_[kGradTilt + which]; }
-
-  template <bool kWhole>
-  FA_DEVICE void fetch_as(Fetched& fetched, int step) const {
-    const auto fetch_operand = [&](Slot slot) {
-      strip_.template load<kWhole>(fetched.operands[slot], slot, step);
-    };
-    if (kReadsOperands && (!kBackward || kNorm || kIsSmooth<Act> || !has(kFromMasks)))
-      fetch_operand(kInput);
-    if (kReadsOperands && has(kWithResidual)) fetch_operand(kResidual);
-    if (has(kWithGate)) fetch_operand(kGate);
-    if (kPass == Pass::kSecond) fetch_operand(kUpstream);
-    if (kPass == Pass::kForward) return;
-    fetch_operand(kGrad);
-    if (has(kWithPassed)) fetched.masks[kPassed] = *mask(kPassed, step);
-    if (Act::kShape == Shape::kLeaky && has(kWithPositive))
-      fetched.masks[kPositive] = *mask(kPositive, step);
-  }
-
-  FA_DEVICE uint8_t* mask(Mask mask, int step) const {
-    return launch_.masks[mask] + strip_.mask_byte(step);
-  }
 
   const Launch& launch_;
   const ThreadStrip& strip_;
@@ -116,100 +143,61 @@ class ThreadIo {
   int step_;
 };
 
-// Memory only runs at full speed with 32 bytes or more in flight for each thread.
-template <class T>
-constexpr int kPacksInFlight = sizeof(T) == 2 ? 2 : 1;
+template <class S>
+struct PipelineArguments {
+  Launch launch;
+  Plan plan;
+  Scalars<S> scalars;
+};
 
-// The blocks that must fit on a multiprocessor: the fewer streams a kernel reads, the more threads
-// it needs to keep as many bytes in flight.
-template <class Act, class T, Pass kPass, Features kPossible>
-constexpr int kResidentBlocks = [] {
-  const bool light = kPass == Pass::kForward || kOnlyMasks<Act, kPossible>;
-  if (sizeof(T) == 8) return 1;
-  const bool reads_two_masks = kPass == Pass::kBackward && Act::kShape == Shape::kLeaky;
-  if (kPossible == kLoneFeatures) return (light ? 5 : 4) - (sizeof(T) == 4);
-  if (kPossible == kUngatedFeatures && !reads_two_masks) return light ? 4 : 2;
-  return light ? 3 : 2;
-}();
-
-template <class Act, class T, Pass kPass, Features kPossible>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Act, T, kPass, kPossible>)
-    pipeline_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Plan plan,
-                    const Scalars<Wide<T>> scalars) {
-  using Io = ThreadIo<Act, T, kPass, kPossible>;
-  constexpr int kBatch = kPacksInFlight<T>;
-  const typename Io::ThreadStrip strip(launch, plan);
+template <class Act, class T, int kIndex>
+__global__ void __launch_bounds__(kThreads, variant<Act, T>(kIndex).blocks)
+    pipeline_kernel(const __grid_constant__ PipelineArguments<Wide<T>> arguments) {
+  using Io = ThreadIo<Act, T, kIndex>;
+  using Fetched = typename Io::Fetched;
+  const auto& [launch, plan, scalars] = arguments;
+  typename Io::ThreadStrip strip(launch, plan);
   if (strip.outside()) return;
-  const Pipeline<Act, Io, kPossible> pipeline(launch.features, scalars);
   Io io(launch, strip);
-  FA_NO_UNROLL
-  for (int step = 0; step < strip.steps();) {
-    typename Io::Fetched fetched[kBatch];
-    FA_UNROLL
-    for (int i = 0; i < kBatch; ++i) io.fetch(fetched[i], step + i);
-    const int end = step + kBatch < strip.steps() ? step + kBatch : strip.steps();
-    // Not unrolled, so that the formula is compiled once.
-    FA_NO_UNROLL
-    for (; step < end; ++step) {
-      io.enter(fetched[0], step);
-      pipeline.template run<kPass>(io);
-      fetched[0] = fetched[kBatch - 1];
-    }
-  }
-  io.finish();
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    moments_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Plan plan) {
-  constexpr int kBatch = 2 * kPacksInFlight<T>;
-  const Strip<T, false> strip(launch, plan);
-  if (strip.outside()) return;
-  double center[kPack], sums[kPack] = {}, squares[kPack] = {};
-  load_table<T, true>(center, launch.tables[kCenter], strip.channels());
-  for (int step = 0; step < strip.steps(); step += kBatch) {
-    Packed<T> packs[kBatch];
-    FA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      strip.at_step(step + i, [&](auto whole) {
-        strip.template load<decltype(whole)::value>(packs[i], kInput, step + i);
-      });
-    }
-    FA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (step + i >= strip.steps()) break;
-      strip.each_live_lane(step + i, [&](int lane) {
-        const double offset = packs[i][lane] - center[lane];
-        sums[lane] += offset;
-        squares[lane] = std::fma(offset, offset, squares[lane]);
-      });
-    }
-  }
-  strip.write_sums(sums, launch.partials, 0);
-  strip.write_sums(squares, launch.partials, 1);
-}
-
-template <class Act, class T>
-auto choose_kernel(const Launch& launch) {
-  if (launch.pass == Pass::kSecond) return pipeline_kernel<Act, T, Pass::kSecond, kSecondFeatures>;
-  // The lone kernels address dense operands only, so ask for a feature that they lack.
-  const Features features = launch.features | (is_dense(launch) ? 0 : kWithResidual);
-  return visit_feature_set<T>(features, [&](auto possible) {
-    constexpr Features kPossible = decltype(possible)::value;
-    return launch.pass == Pass::kForward ? pipeline_kernel<Act, T, Pass::kForward, kPossible>
-                                         : pipeline_kernel<Act, T, Pass::kBackward, kPossible>;
+  const auto fetch = [&](Fetched& fetched, int step) FA_LAMBDA { io.fetch(fetched, step); };
+  Batch<Fetched, Io::kBatch> batch(strip, 0, fetch);
+  io.load_seed_and_tables(plan);
+  const typename Io::ThreadPipeline pipeline(io.features(), scalars);
+  batch.walk(strip, fetch, [&](const Fetched& fetched, int step) FA_LAMBDA {
+    io.enter(fetched, step);
+    pipeline.template run<variant<Act, T>(kIndex).pass>(io);
   });
+  io.write_sums(plan);
+}
+
+template <class Act, class T, int kIndex = 0>
+void start_pipeline(const Launch& launch, const Plan& plan, Form form, Queue queue) {
+  constexpr Variant kVariant = variant<Act, T>(kIndex);
+  if constexpr (kVariant.blocks > 0) {
+    if (kVariant.serves(launch, form)) {
+      return start(pipeline_kernel<Act, T, kIndex>, blocks_for(plan), kThreads, queue,
+                   {launch, plan, launch.scalars.as<Wide<T>>()});
+    }
+  }
+  if constexpr (kIndex + 1 < kVariants) {
+    start_pipeline<Act, T, kIndex + 1>(launch, plan, form, queue);
+  } else {
+    throw std::logic_error("fused_act: no CUDA kernel has this launch's features");
+  }
 }
 
 template <class T>
 void run_elementwise(const Launch& launch, Queue queue) {
-  const Plan planned = plan(launch);
-  if (launch.pass == Pass::kMoments) {
-    return start(moments_kernel<T>, planned.blocks, kThreads, queue, launch, planned);
-  }
-  Activations::visit(launch.activation, [&](auto activation) {
-    const auto kernel = choose_kernel<decltype(activation), T>(launch);
-    start(kernel, planned.blocks, kThreads, queue, launch, planned, launch.scalars.as<Wide<T>>());
+  each_plan(launch, cut_for(launch), [&](const Plan& plan) {
+    const Form form = form_of(launch, plan);
+    if (launch.pass == Pass::kMoments) {
+      const auto kernel =
+          form == Form::kAny ? moments_kernel<T, Form::kAny> : moments_kernel<T, Form::kAligned>;
+      return start(kernel, blocks_for(plan), kThreads, queue, {launch, plan});
+    }
+    Activations::visit(launch.activation, [&](auto activation) {
+      start_pipeline<decltype(activation), T>(launch, plan, form, queue);
+    });
   });
 }
 

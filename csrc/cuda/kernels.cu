@@ -21,9 +21,15 @@ FA_DEVICE void add_partials(double (&totals)[2], const ChannelLaunch& launch, in
   }
 }
 
+struct ChannelArguments {
+  ChannelLaunch launch;
+  int channel_bits;
+};
+
 // The low bits of the thread index choose a channel, and the threads that share one take turns.
 __global__ void __launch_bounds__(kThreads, 4)
-    channels_kernel(const __grid_constant__ ChannelLaunch launch, const int channel_bits) {
+    channels_kernel(const __grid_constant__ ChannelArguments arguments) {
+  const auto& [launch, channel_bits] = arguments;
   const int64_t channel = (int64_t(blockIdx.x) << channel_bits) + threadIdx.x % (1 << channel_bits);
   const int turn = threadIdx.x >> channel_bits, turns = kThreads >> channel_bits;
   double totals[2] = {};
@@ -41,8 +47,10 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 class CudaKernels final : public Kernels {
  public:
+  bool widens_softmax() const override { return true; }
+
   Partials partials(const Launch& launch) const override {
-    return tile_partials(launch.box, plan(launch).tiling);
+    return tile_partials(launch.box, tile_for_gpu(launch, cut_for(launch)));
   }
 
   void run(const Launch& launch, Queue queue) const override {
@@ -51,19 +59,21 @@ class CudaKernels final : public Kernels {
   }
 
   void run(const ChannelLaunch& launch, Queue queue) const override {
-    const int bits = channel_bits(launch);
-    start(channels_kernel, ceil_div<int64_t>(launch.channels, 1 << bits), kThreads, queue, launch,
-          bits);
+    // Each thread adds up about two partial sums.
+    const int bits = std::max(0, kThreadBits - ceil_log2(launch.sums.shape.per_channel() / 2));
+    start(channels_kernel, ceil_div<int64_t>(launch.channels, 1 << bits), kThreads, queue,
+          {launch, bits});
   }
 
   int64_t workspace_bytes(const SoftmaxLaunch& launch) const override {
     const SoftmaxPlan planned = plan(launch);
-    return planned.shares == 1 ? 0
-                               : planned.lines * planned.shares * 2 * size_of(wide(launch.dtype));
+    const int64_t shares = planned.shares.value;
+    return shares == 1 ? 0 : planned.lines * shares * 2 * size_of(wide(launch.dtype));
   }
 
   void run(const SoftmaxLaunch& launch, Queue queue) const override {
-    visit_dtype(launch.dtype, [&](auto element) { run_softmax<decltype(element)>(launch, queue); });
+    visit_dtype(launch.input_dtype,
+                [&](auto element) { run_softmax<decltype(element)>(launch, queue); });
   }
 };
 

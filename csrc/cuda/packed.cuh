@@ -30,34 +30,36 @@ class Packed {
   using Element = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
   using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
   static constexpr int kWords = sizeof(T) == 2 ? kLanes / 2 : kLanes;
-  static constexpr int kChunks = kLanes * sizeof(T) / 16;
+  using Chunk = std::conditional_t<kLanes * sizeof(T) < 16, uint2, uint4>;
+  static constexpr int kChunks = kLanes * sizeof(T) / sizeof(Chunk);
 
  public:
   FA_DEVICE void load_whole(const T* aligned) {
     FA_UNROLL
     for (int i = 0; i < kChunks; ++i) {
-      const uint4 chunk = reinterpret_cast<const uint4*>(aligned)[i];
-      memcpy(words_ + i * kWords / kChunks, &chunk, 16);
+      const Chunk chunk = reinterpret_cast<const Chunk*>(aligned)[i];
+      memcpy(words_ + i * kWords / kChunks, &chunk, sizeof(Chunk));
     }
   }
 
   FA_DEVICE void store_whole(T* aligned) const {
     FA_UNROLL
     for (int i = 0; i < kChunks; ++i)
-      store_at_once(reinterpret_cast<uint4*>(aligned) + i, chunk(i));
+      store_at_once(reinterpret_cast<Chunk*>(aligned) + i, chunk(i));
   }
 
-  // For a whole warp, in which each odd thread's pack follows its neighbour's. They trade chunks,
-  // so that every instruction writes whole sectors of 32 bytes.
-  FA_DEVICE void store_in_pairs(T* aligned) const {
+  // Each odd thread's pack follows its neighbour's. They trade chunks, so that every instruction
+  // writes whole sectors of 32 bytes. The whole warp must call it, and neighbours agree on `live`.
+  FA_DEVICE void store_in_pairs(T* aligned, bool live) const {
     if constexpr (kChunks == 1) {
-      store_whole(aligned);
+      if (live) store_whole(aligned);
     } else {
       const bool odd = threadIdx.x % 2;
       uint4* to = reinterpret_cast<uint4*>(aligned) + (odd ? 1 - kChunks : 0);
       FA_UNROLL
       for (int i = 0; i < kChunks; i += 2) {
         const uint4 traded = from_neighbour(choose(odd, chunk(i), chunk(i + 1)));
+        if (!live) continue;
         store_at_once(to + i, choose(odd, traded, chunk(i)));
         store_at_once(to + i + kChunks, choose(odd, chunk(i + 1), traded));
       }
@@ -108,7 +110,8 @@ class Packed {
  private:
   static FA_DEVICE bool is_whole(const T* at, uint32_t live, Gap gap) {
     const bool contiguous = gap.before_gap >= kLanes || gap.gap == 0;
-    return live == first_lanes(kLanes) && contiguous && reinterpret_cast<uintptr_t>(at) % 16 == 0;
+    return live == first_lanes<kLanes>(kLanes) && contiguous &&
+           reinterpret_cast<uintptr_t>(at) % sizeof(Chunk) == 0;
   }
 
   template <class As, class Pointer>
@@ -116,9 +119,9 @@ class Packed {
     return reinterpret_cast<As*>(lane < gap.before_gap ? first : first + gap.gap) + lane;
   }
 
-  FA_DEVICE uint4 chunk(int i) const {
-    uint4 chunk;
-    memcpy(&chunk, words_ + i * kWords / kChunks, 16);
+  FA_DEVICE Chunk chunk(int i) const {
+    Chunk chunk;
+    memcpy(&chunk, words_ + i * kWords / kChunks, sizeof(Chunk));
     return chunk;
   }
 

@@ -89,7 +89,7 @@ void Call::bind_written(Slot slot, const at::Tensor& tensor) {
 }
 
 void Call::bind_bias(const at::Tensor& given) {
-  at::Tensor tensor = conformed(given, launch.box.channels);
+  at::Tensor tensor = conformed(given, launch.box.channels).contiguous();
   const at::ScalarType wide_type = torch_dtype(wide(launch.dtype));
   if (tensor.scalar_type() != torch_dtype(launch.dtype) && tensor.scalar_type() != wide_type) {
     tensor = tensor.to(wide_type);

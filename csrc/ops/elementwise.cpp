@@ -4,6 +4,7 @@
 
 #include "masked_gradient.h"
 #include "plain.h"
+#include "seed.h"
 #include "slope_gradient.h"
 
 namespace fused_act {
@@ -73,12 +74,11 @@ at::Tensor Elementwise::forward(const Inputs& inputs, Saved* saved, const at::Te
     call.bias(operands[kItsBias]);
     call.write(kOutput, output);
     for (const Mask mask : {kPassed, kPositive}) call.mask(mask, masks[mask]);
-    // A seed in device memory is drawn anew by each replay of a CUDA graph.
-    at::Tensor seed;
+    DrawnSeed drawn;
     if (formula_.dropout > 0 && formula_.dropout < 1 && layout_.size() > 0) {
-      seed = allocate(1, layout_.options().dtype(at::kLong)).random_();
-      call.launch.seed = seed.const_data_ptr<int64_t>();
+      drawn = draw_seed(layout_.options().device());
     }
+    call.launch.seed = drawn.seed;
     call.run();
   } else {
     plain::forward(formula_, features, operands, output, masks);

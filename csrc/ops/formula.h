@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <optional>
+#include <string_view>
 
 #include "../activations.h"
 #include "../launch.h"
@@ -39,6 +40,17 @@ struct Formula {
     return traits().shape != Shape::kSmooth && traits().shape != Shape::kSmoothRectified;
   }
 
+  template <class Act>
+  bool is() const {
+    return std::string_view(traits().name) == Act::kName;
+  }
+
+  // Those that the scalars imply.
+  Features features() const {
+    return (gain != 1 ? kWithGain : 0) | (clamp ? kWithClamp : 0) |
+           (dropout > 0 ? kWithDropout : 0) | (sigmoid_gate ? kWithSigmoidGate : 0);
+  }
+
   // A launch with the scalars and their features filled in.
   Launch launch(DType dtype, const Box& box) const {
     Launch launch;
@@ -47,8 +59,7 @@ struct Formula {
     launch.activation = activation;
     launch.scalars = {a, b, gain, clamp.value_or(0), dropout < 1 ? 1 / (1 - dropout) : 0};
     launch.drop_below = uint32_t(dropout * 65536 + 0.5);
-    launch.features = (gain != 1 ? kWithGain : 0) | (clamp ? kWithClamp : 0) |
-                      (dropout > 0 ? kWithDropout : 0) | (sigmoid_gate ? kWithSigmoidGate : 0);
+    launch.features = features();
     return launch;
   }
 

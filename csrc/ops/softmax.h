@@ -14,7 +14,9 @@ class SoftmaxOperation {
   static constexpr size_t kInputs = 1;
   static constexpr size_t kSaved = 1;
 
-  SoftmaxOperation(const Kernels& kernels, int64_t dim) : kernels_(kernels), dim_(dim) {}
+  // The output's type is the input's or, if the kernels can widen, its wide form.
+  SoftmaxOperation(const Kernels& kernels, int64_t dim, DType input_dtype, DType dtype)
+      : kernels_(kernels), dim_(dim), input_dtype_(input_dtype), dtype_(dtype) {}
 
   at::Tensor forward(const Tensors<1>& inputs, Tensors<1>* saved, const at::Tensor&) const {
     at::Tensor output = run(Pass::kForward, inputs[0], {});
@@ -24,8 +26,8 @@ class SoftmaxOperation {
 
   Tensors<1> backward(const at::Tensor& grad, const Tensors<1>& saved, const Request<1>&) const {
     const at::Tensor& output = saved[0];
-    const bool intact =
-        output.sizes() == grad.sizes() && output.options().type_equal(grad.options());
+    const bool intact = output.sizes() == grad.sizes() && output.dtype() == grad.dtype() &&
+                        grad.scalar_type() == torch_dtype(dtype_);
     if (intact && output.device() == grad.device() && kernels_can_differentiate(grad, saved)) {
       return {run(Pass::kBackward, output, grad)};
     }
@@ -37,12 +39,15 @@ class SoftmaxOperation {
     const KernelScope scope(given.device());
     const at::Tensor input = materialized(given).contiguous();
     const at::IntArrayRef sizes = input.sizes();
-    at::Tensor output = allocate(sizes, c10::contiguous_strides(sizes), input.options());
+    const at::ScalarType type = torch_dtype(pass == Pass::kForward ? dtype_ : input_dtype_);
+    at::Tensor output =
+        allocate(sizes, c10::contiguous_strides(sizes), input.options().dtype(type));
     if (input.numel() == 0) return output;
 
     SoftmaxLaunch launch;
     launch.pass = pass;
-    launch.dtype = kernel_dtype(input.scalar_type()).value();
+    launch.dtype = dtype_;
+    launch.input_dtype = input_dtype_;
     launch.length = sizes.empty() ? 1 : sizes[dim_];
     launch.outer = c10::multiply_integers(sizes.slice(0, dim_));
     launch.inner = input.numel() / (launch.outer * launch.length);
@@ -63,6 +68,17 @@ class SoftmaxOperation {
 
   const Kernels& kernels_;
   int64_t dim_;
+  DType input_dtype_, dtype_;
 };
+
+inline at::Tensor apply_softmax(const Kernels& kernels, at::Tensor input, int64_t dim,
+                                bool widens) {
+  const auto dtype_of = [](const at::Tensor& tensor) {
+    return *kernel_dtype(tensor.scalar_type());
+  };
+  const DType dtype = widens ? wide(dtype_of(input)) : dtype_of(input);
+  if (widens && !kernels.widens_softmax()) input = input.to(torch_dtype(dtype));
+  return run_recorded(SoftmaxOperation(kernels, dim, dtype_of(input), dtype), {input});
+}
 
 }  // namespace fused_act

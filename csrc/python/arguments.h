@@ -124,6 +124,13 @@ class Arguments {
     return plain ? nullptr : kernels(backend, input);
   }
 
+  // For a call that is one op in torch. A Triton launch takes the host a few microseconds longer,
+  // which stays hidden only behind a kernel that moves 32 MiB. Hooks rule it out, as above.
+  bool torch_is_sooner(py::handle backend, const Kernels* kernels, const at::Tensor& input) const {
+    return is_triton(kernels) && backend_of(backend) == Backend::kAuto &&
+           input.numel() * input.itemsize() < 16 << 20 && !at::SavedTensorDefaultHooks::get_hooks();
+  }
+
  private:
   static Backend backend_of(py::handle value) { return Backend(PyLong_AsLong(value.ptr())); }
 

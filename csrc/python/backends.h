@@ -13,6 +13,7 @@ enum class Backend { kAuto, kCpp, kTriton, kTorch };
 // Null if there are none.
 const Kernels* find_kernels(Backend backend, c10::Device device);
 const Kernels* triton_kernels(c10::Device device);
+bool is_triton(const Kernels* kernels);
 
 // Has other kernels serve CPU tensors, or with null the usual ones again. The tests run each
 // instruction set this way, and the CUDA sources compiled for the host.

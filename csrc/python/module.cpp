@@ -1,14 +1,18 @@
-// The Python module. Each operation returns None for a call that it does not serve.
+// The Python module. Each operation returns None for a call that it does not serve, and
+// NotImplemented for a valid one that torch's own op would finish sooner.
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "../cpu/kernels.h"
+#include "../cuda/kernels.h"
+#include "../gpu_tiling.h"
 #include "../ops/batch_norm.h"
 #include "../ops/elementwise.h"
+#include "../ops/seed.h"
 #include "../ops/slope_gradient.h"
 #include "../ops/softmax.h"
+#include "../philox.h"
 #include "../polynomials.h"
-#include "../tiling.h"
 #include "arguments.h"
 #include "fastcall.h"
 
@@ -26,6 +30,13 @@ py::object serve(const Arguments& arguments, Run run) {
     output = run();
   }
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(output)));
+}
+
+py::object left_to_torch() { return py::reinterpret_borrow<py::object>(Py_NotImplemented); }
+
+bool is_alone(const Formula& formula, const Elementwise::Inputs& inputs) {
+  const auto is_absent = [](const at::Tensor& operand) { return !operand.defined(); };
+  return formula.features() == 0 && std::all_of(inputs.begin() + 1, inputs.end(), is_absent);
 }
 
 // The fields of fused_act.chain.Chain.
@@ -56,6 +67,8 @@ py::object activate(handle backend, handle activation, handle input, handle inpl
   if (!chain.is_none()) read_chain(arguments, chain, formula, inputs);
   const bool overwrite = arguments.flag(inplace);
   const Kernels* kernels = arguments.kernels_or_plain(backend, x);
+  if (arguments.torch_is_sooner(backend, kernels, x) && is_alone(formula, inputs))
+    return left_to_torch();
   return serve(arguments, [&] {
     if (overwrite) return apply_in_place(kernels, formula, inputs);
     return run_recorded(Elementwise(kernels, formula, inputs), inputs);
@@ -69,15 +82,19 @@ py::object glu(handle backend, handle activation, handle input, handle given_dim
   const int64_t dim = arguments.dim(x, given_dim);
   arguments.require(arguments.accepted() && x.dim() > 0 && x.size(dim) % 2 == 0);
   const Kernels* kernels = arguments.kernels_or_plain(backend, x);
+  if (arguments.torch_is_sooner(backend, kernels, x) && formula.is<Sigmoid>())
+    return left_to_torch();
   return serve(arguments, [&] { return apply_to_halves(kernels, formula, x, dim); });
 }
 
-py::object softmax(handle backend, handle input, handle given_dim) {
+py::object softmax(handle backend, handle input, handle given_dim, handle widened) {
   Arguments arguments;
   const at::Tensor x = arguments.input(input);
+  const bool widens = arguments.flag(widened);
   const int64_t dim = arguments.dim(x, given_dim);
   const Kernels* kernels = arguments.kernels(backend, x);
-  return serve(arguments, [&] { return run_recorded(SoftmaxOperation(*kernels, dim), {x}); });
+  if (arguments.torch_is_sooner(backend, kernels, x)) return left_to_torch();
+  return serve(arguments, [&] { return apply_softmax(*kernels, x, dim, widens); });
 }
 
 py::object normalize(handle backend, handle activation, handle input, handle running_mean,
@@ -119,7 +136,7 @@ std::optional<Elementwise> plan(handle backend, handle activation, handle input)
   const at::Tensor x = arguments.input(input);
   const Formula formula = arguments.formula(activation);
   const Kernels* kernels = arguments.kernels(backend, x);
-  if (!arguments.accepted()) return std::nullopt;
+  if (!arguments.accepted() || arguments.torch_is_sooner(backend, kernels, x)) return std::nullopt;
   return Elementwise(kernels, formula, {x});
 }
 
@@ -173,7 +190,10 @@ void export_constants(py::module_& m) {
   m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();
   m.attr("FLOAT64_POLYNOMIALS") = polynomials<double>();
   m.attr("TAIL_KNEE") = kTailKnee;
-  m.attr("FEWEST_WHOLE_LINES") = kFewestWholeLines;
+  m.attr("STEP_COLUMNS") = kStepColumns;
+  m.attr("BYTES_IN_FLIGHT") = kBytesInFlight;
+  m.attr("PHILOX_KEY") = kPhiloxKey;
+  m.attr("OFFSET_WEIGHT") = Seed::kOffsetWeight;
 }
 
 }  // namespace
@@ -202,6 +222,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("serves", [](int backend, c10::Device device) {
     return find_kernels(Backend(backend), device) != nullptr;
   });
+  m.def("draw_seed", torch::wrap_pybind_function_no_gil(draw_seed_tensor));
   m.def("instruction_set", [] { return cpu::kernels().instruction_set(); });
   m.def("cpu_kernels", [] {
     py::dict addresses;
@@ -216,6 +237,7 @@ PYBIND11_MODULE(_C, m) {
   });
 #ifdef FA_WITH_CUDA
   m.attr("WITH_CUDA") = true;
+  m.def("cuda_kernels", [] { return reinterpret_cast<uintptr_t>(&cuda::kernels()); });
 #else
   m.attr("WITH_CUDA") = false;
 #endif

@@ -1,112 +1,158 @@
-// The Triton back end: it plans here, and launches in fused_act/triton.
-#include <ATen/ops/from_blob.h>
-#include <torch/csrc/utils/pybind.h>
+// The Triton back end: it plans here, and its kernels are in fused_act/triton.
+#include <map>
 
+#include "../gpu_plan.h"
 #include "../ops/formula.h"
-#include "../ops/layout.h"
-#include "../tiling.h"
 #include "backends.h"
+#include "triton_launch.h"
 
 namespace fused_act {
 namespace {
 
-using namespace pybind11::literals;
+// A program takes this many steps of its tile side by side, at 16 bytes a thread.
+constexpr int kTurns = 4;
 
-constexpr int kWarps = 4;
+// A program adds up the partial sums of this many channels.
+constexpr int kChannelsAtOnce = 2;
 
-py::module_ launchers() { return py::module_::import("fused_act.triton.launchers"); }
+int64_t next_power_of_2(int64_t n) { return int64_t(1) << ceil_log2(n); }
 
-// Triton takes a pointer and its type from a tensor, and ignores the shape.
-at::Tensor pointer(const void* data, at::ScalarType type, Queue queue) {
-  if (!data) return {};
-  const auto device = queue.device < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, queue.device);
-  return at::for_blob(const_cast<void*>(data), {1})
-      .options(at::TensorOptions(type).device(device))
-      .target_device(device)
-      .make_tensor();
+// The multiplier, and above it the shift.
+int64_t packed(const Divisor& divisor) { return int64_t(divisor.shift) << 32 | divisor.multiplier; }
+
+// Two bits for each slot: 1 for a strided operand, and 2 for a repeated one.
+int64_t operand_layouts(const Launch& launch) {
+  int64_t layouts = 0;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const Operand& operand = launch.operands[slot];
+    layouts |= (operand.repeated ? 2 : operand.gap != 0) << 2 * slot;
+  }
+  return layouts;
 }
 
-at::Tensor pointer(const void* data, DType dtype, Queue queue) {
-  return pointer(data, torch_dtype(dtype), queue);
+void start_elementwise(const Launch& launch, const Plan& plan, Queue queue) {
+  const int warps = std::min(8, kTurns * size_of(launch.dtype) / 2);
+  TritonLaunch call("elementwise", warps, queue);
+  for (const Operand& operand : launch.operands) call.pointer(operand.data, launch.dtype);
+  for (const PerChannel& table : launch.tables) call.pointer(table.data, table.dtype);
+  for (const uint8_t* mask : launch.masks) call.pointer(mask, at::kByte);
+  call.pointer(launch.seed.generator_seed, at::kLong);
+  call.pointer(launch.seed.generator_offset, at::kLong);
+  call.pointer(launch.partials, launch.sum_dtype());
+  const Scalars<double>& s = launch.scalars;
+  call.reals({s.a, s.b, s.gain, s.clamp, s.keep_scale});
+  for (const Operand& operand : launch.operands) call.integers({operand.gap});
+  call.integers({int64_t(launch.seed.value), launch.drop_below, launch.tables[kCenter].stride});
+  const GpuTiling& tiling = plan.tiling;
+  call.integers({plan.first_tile, tiling.width, tiling.tile_rows, tiling.tile_columns,
+                 tiling.steps_per_row, plan.whole_rows, plan.last_row_width});
+  for (const Divisor& divisor : {plan.column_tiles, plan.inner, plan.channels, plan.row}) {
+    call.integers({divisor.value, packed(divisor)});
+  }
+  call.integers({plan.partials, plan.pieces});
+  call.constants({launch.activation, int(kActivationTraits[launch.activation].shape),
+                  int(launch.pass), launch.features, operand_layouts(launch),
+                  int(form_of(launch, plan)), launch.sum_count() > 0 && sums_by_plane(launch.box),
+                  size_of(launch.dtype), kTurns});
+  call.start(plan.tiles());
 }
 
-py::tuple strided(const PerChannel& values, Queue queue) {
-  return py::make_tuple(pointer(values.data, values.dtype, queue), values.stride);
+// A program holds `lines` x `chunk` elements. See csrc/cuda/softmax.cuh for rounds and shares.
+struct SoftmaxPlan {
+  int64_t lines, chunk, rounds, shares;
+};
+
+SoftmaxPlan plan(const SoftmaxLaunch& launch) {
+  // Elements in a program.
+  constexpr int64_t kRound = 8192, kFitting = 16384;
+  const int64_t smallest = launch.inner % 8 ? 2048 : 4096;
+  const int64_t fewest_lines = std::min<int64_t>(32, next_power_of_2(launch.inner));
+  int64_t chunk = next_power_of_2(launch.length);
+  if (chunk * fewest_lines > kFitting) chunk = kRound / fewest_lines;
+  const int64_t lines = std::max(fewest_lines, smallest / chunk);
+  const int64_t chunks = ceil_div(launch.length, chunk);
+  if (launch.outer * launch.inner / lines >= kFewestWholeLines) return {lines, chunk, chunks, 1};
+  return {lines, chunk, 1, chunks};
 }
 
 class TritonKernels final : public Kernels {
  public:
+  explicit TritonKernels(int multiprocessors) : cut_{kTurns, multiprocessors} {}
+
+  bool widens_softmax() const override { return true; }
+
   Partials partials(const Launch& launch) const override {
-    return tile_partials(launch.box, tile_for_gpu(launch, kWarps));
+    return tile_partials(launch.box, tile_for_gpu(launch, cut_));
   }
 
   void run(const Launch& launch, Queue queue) const override {
-    const py::gil_scoped_acquire gil;
-    const Box& box = launch.box;
-    const GpuTiling tiling = tile_for_gpu(launch, kWarps);
-    const Partials shape = tile_partials(box, tiling);
-    py::list operands, tables, masks;
-    for (const Operand& operand : launch.operands) {
-      operands.append(py::make_tuple(pointer(operand.data, launch.dtype, queue), operand.gap,
-                                     operand.repeated));
-    }
-    for (const PerChannel& table : launch.tables) tables.append(strided(table, queue));
-    for (const uint8_t* mask : launch.masks) masks.append(pointer(mask, at::kByte, queue));
-    const Scalars<double>& s = launch.scalars;
-    launchers().attr("elementwise")(
-        int(launch.pass), kActivationTraits[launch.activation].name, launch.features,
-        "scalars"_a = py::make_tuple(s.a, s.b, s.gain, s.clamp, s.keep_scale),
-        "box"_a = py::make_tuple(box.size, box.channels, box.inner, box.row),
-        "tiling"_a =
-            py::make_tuple(tiling.width, tiling.tile_columns, tiling.tile_rows, tiling.column_tiles,
-                           tiling.steps, tiling.stride, tiling.tiles(), kStepColumns),
-        "operands"_a = operands, "tables"_a = tables, "masks"_a = masks,
-        "dropout"_a = py::make_tuple(pointer(launch.seed, at::kLong, queue), launch.drop_below),
-        "sums"_a = py::make_tuple(pointer(launch.partials, launch.sum_dtype(), queue),
-                                  shape.groups * box.channels * shape.pieces, shape.pieces,
-                                  sums_by_plane(box, tiling)));
+    each_plan(launch, cut_, [&](const Plan& plan) { start_elementwise(launch, plan, queue); });
   }
 
   void run(const ChannelLaunch& n, Queue queue) const override {
-    const py::gil_scoped_acquire gil;
-    const auto list = [&](std::initializer_list<PerChannel> all) {
-      py::list result;
-      for (const PerChannel& values : all) result.append(strided(values, queue));
-      return result;
-    };
-    const py::list tables = n.step == ChannelStep::kNormForward
-                                ? list({n.pivot, n.running_mean, n.running_var, n.weight, n.bias})
-                                : list({n.grad_bias, n.grad_weight, n.grad_tilt, n.grad_shift});
-    const Sums& sums = n.sums;
-    launchers().attr("finish_channels")(int(n.step), pointer(sums.data, sums.dtype, queue), tables,
-                                        pointer(n.statistics[0].data, n.statistics[0].dtype, queue),
-                                        n.channels, sums.shape.per_channel(), sums.shape.pieces,
-                                        n.count, n.momentum, n.eps);
+    TritonLaunch call("channels", 8, queue);
+    call.pointer(n.sums.data, n.sums.dtype);
+    for (const PerChannel& values :
+         {n.statistics[0], n.pivot, n.running_mean, n.running_var, n.weight, n.bias, n.grad_bias,
+          n.grad_weight, n.grad_tilt, n.grad_shift}) {
+      call.pointer(values.data, values.dtype);
+    }
+    call.reals({n.count, n.momentum, n.eps});
+    call.integers({n.pivot.stride, n.running_mean.stride, n.running_var.stride, n.weight.stride,
+                   n.bias.stride, n.channels, n.sums.shape.per_channel(), n.sums.shape.pieces});
+    call.constants({int(n.step), kChannelsAtOnce});
+    call.start(ceil_div<int64_t>(n.channels, kChannelsAtOnce));
   }
 
   int64_t workspace_bytes(const SoftmaxLaunch& launch) const override {
-    const py::gil_scoped_acquire gil;
-    const py::object count =
-        launchers().attr("softmax_workspace")(launch.outer, launch.length, launch.inner);
-    return count.cast<int64_t>() * size_of(wide(launch.dtype));
+    const int64_t shares = plan(launch).shares;
+    return shares == 1 ? 0 : 2 * launch.outer * launch.inner * shares * size_of(wide(launch.dtype));
   }
 
   void run(const SoftmaxLaunch& launch, Queue queue) const override {
-    const py::gil_scoped_acquire gil;
-    launchers().attr("softmax")(pointer(launch.input, launch.dtype, queue),
-                                pointer(launch.grad, launch.dtype, queue),
-                                pointer(launch.output, launch.dtype, queue),
-                                pointer(launch.workspace, wide(launch.dtype), queue), launch.outer,
-                                launch.length, launch.inner);
+    const SoftmaxPlan planned = plan(launch);
+    const int64_t lines = launch.outer * launch.inner;
+    const bool forward = launch.pass == Pass::kForward, as_rows = launch.inner == 1;
+    const auto run_stage = [&](Stage stage) {
+      TritonLaunch call("softmax", std::max(4, int(planned.lines * planned.chunk / 1024)), queue);
+      call.pointer(launch.input, forward ? launch.input_dtype : launch.dtype);
+      call.pointer(launch.grad, launch.dtype);
+      call.pointer(launch.output, forward ? launch.dtype : launch.input_dtype);
+      call.pointer(launch.workspace, wide(launch.dtype));
+      call.integers({lines, launch.length, launch.inner, planned.shares, planned.rounds});
+      call.constants({int(stage), as_rows, planned.rounds > 1,
+                      (as_rows ? launch.length : launch.inner) % 8 ? 1 : 8, planned.lines,
+                      planned.chunk});
+      call.start(ceil_div(lines, planned.lines) * planned.shares);
+    };
+    if (planned.shares == 1) return run_stage(Stage::kWhole);
+    run_stage(Stage::kSummarise);
+    TritonLaunch merge("merge_summaries", 1, queue);
+    merge.pointer(launch.workspace, wide(launch.dtype));
+    merge.integers({planned.shares});
+    merge.start(lines);
+    run_stage(Stage::kApply);
   }
+
+ private:
+  Cut cut_;
 };
+
+const TritonKernels kCompiled(kH100Multiprocessors), kInterpreted(1);
 
 }  // namespace
 
 const Kernels* triton_kernels(c10::Device device) {
-  static const TritonKernels kernels;
-  const py::object served = py::module_::import("fused_act.triton").attr("device_type")();
-  return served.equal(py::str(c10::DeviceTypeName(device.type(), true))) ? &kernels : nullptr;
+  static std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, const Kernels*> known;
+  const std::pair key(device.type(), device.index());
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  const py::module_ package = py::module_::import("fused_act.triton");
+  const Kernels* kernels = !package.attr("obstacle")(device).is_none()     ? nullptr
+                           : package.attr("is_interpreted")().cast<bool>() ? &kInterpreted
+                                                                           : &kCompiled;
+  return known[key] = kernels;
 }
+
+bool is_triton(const Kernels* kernels) { return kernels == &kCompiled; }
 
 }  // namespace fused_act

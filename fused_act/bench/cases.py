@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..backends import backend
 from .patterns import PATTERNS, Function, in_place
-from .timing import Step, race, saved_storages
+from .timing import FEWEST_ROUNDS, Step, race, saved_storages
 
 MODES = ("train", "inference", "inplace", "double_backward")
 LAYOUTS = ("contiguous", "channels_last", "chunked", "expanded_grad", "saturated")
@@ -33,6 +33,8 @@ class Case:
     mode: str = "train"
     layout: str = "contiguous"
     threads: int | None = None
+    wide_parameters: bool = False
+    """Tensors by channel are fp32, as under autocast. Only then can batch norm reach cuDNN."""
 
     @property
     def is_tiny(self) -> bool:
@@ -60,6 +62,7 @@ class Case:
         for kind in ("same", *pattern.operands):
             shape = self.shape if kind == "same" else self.shape[1:2]
             tensor = self._random(shape, self.layout if kind == "same" else "contiguous")
+            tensor = tensor.float() if self.wide_parameters and kind != "same" else tensor
             is_statistic = kind in ("mean", "variance")
             arguments.append(tensor.abs() if is_statistic else tensor.detach().requires_grad_())
         shape = self.shape
@@ -123,6 +126,12 @@ def _saved_bytes(function: Function, arguments: list[Tensor]) -> int:
     return sum(sizes.values())
 
 
+def _uses_cudnn(node: Any) -> bool:
+    return node is not None and (
+        "Cudnn" in node.name() or any(_uses_cudnn(earlier) for earlier, _ in node.next_functions)
+    )
+
+
 def contenders(case: Case) -> dict[str, Function]:
     pattern = PATTERNS[case.pattern]
     if case.interface not in (None, *pattern.interfaces):
@@ -133,7 +142,12 @@ def contenders(case: Case) -> dict[str, Function]:
     return {"ours": ours, "eager": eager}
 
 
-def measure(case: Case, seconds: float, peers: dict[str, Function] | None = None) -> dict[str, Any]:
+def measure(
+    case: Case,
+    seconds: float,
+    peers: dict[str, Function] | None = None,
+    rounds: int = FEWEST_ROUNDS,
+) -> dict[str, Any]:
     """Times ours beside eager, `peers` and a copy. Times are for one call.
 
     On a GPU, ratios compare the device's time, or the wall time for a tiny case.
@@ -156,7 +170,7 @@ def measure(case: Case, seconds: float, peers: dict[str, Function] | None = None
     steps["copy"] = lambda: Tensor.copy_(*next(buffers))
     with _threads(case.threads), backend(case.backend):
         _verify(case, functions["ours"], functions["eager"])
-        timings = race(steps, grad.device, seconds)
+        timings = race(steps, grad.device, seconds, rounds)
         saved = {name: _saved_bytes(functions[name], arguments) for name in ("ours", "eager")}
         threads = torch.get_num_threads()
 
@@ -179,6 +193,7 @@ def measure(case: Case, seconds: float, peers: dict[str, Function] | None = None
         "gb_per_second": moved / times["ours"] / 1e9,
         "share_of_copy": moved / times["ours"] / copy_rate,
         "against_eager": judged["eager"] / judged["ours"],
+        "eager_uses_cudnn": _uses_cudnn(functions["eager"](*arguments).grad_fn),
         "against_best": min(t for name, t in judged.items() if name != "ours") / judged["ours"],
         "saved_bytes": saved,
     }

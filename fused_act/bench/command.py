@@ -34,6 +34,16 @@ def format_row(row: dict[str, Any]) -> str:
         f"{row['against_eager']:>6.2f}x"
         f"{row['spread']:>5.0%}{row['gb_per_second']:>8.1f}{row['share_of_copy']:>8.0%}"
         f"{saved['ours']:>11}{saved['eager']:>11}"
+    ) + _both_clocks(row)
+
+
+def _both_clocks(row: dict[str, Any]) -> str:
+    """On a GPU the device's time hides the host's, and the wall time the device's."""
+    clocks = {"device": row["seconds"], "wall": row["wall_seconds"]}
+    return "".join(
+        f"  {name} {times['ours'] * 1e6:.1f} µs, {times['eager'] / times['ours']:.2f}x"
+        for name, times in clocks.items()
+        if row["wall_seconds"]
     )
 
 

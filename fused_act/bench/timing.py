@@ -16,6 +16,7 @@ Step = Callable[[], object]
 
 _TURN_SECONDS = 0.004
 _PATIENCE = 4
+FEWEST_ROUNDS = 7
 
 
 class Timing(NamedTuple):
@@ -48,10 +49,10 @@ def _on_device(step: Step, calls: int, wall: float) -> float:
 
 
 def race(
-    steps: dict[str, Step], device: torch.device, seconds: float, device_time: bool = True
+    steps: dict[str, Step], device: torch.device, seconds: float, rounds: int = FEWEST_ROUNDS
 ) -> dict[str, Timing]:
     """Takes turns in a shuffled order, so that no one always inherits another's cache or heap."""
-    on_gpu = device_time and device.type == "cuda"
+    on_gpu = device.type == "cuda"
     turn = _TURN_SECONDS / (2 if on_gpu else 1)  # There each turn runs twice, once for each clock.
     calls = {}
     for name, step in steps.items():
@@ -60,7 +61,7 @@ def race(
     walls: dict[str, list[float]] = {name: [] for name in steps}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     start = time.perf_counter()
-    while not _has_run_enough(samples, time.perf_counter() - start, seconds):
+    while not _has_run_enough(samples, rounds, time.perf_counter() - start, seconds):
         for name in random.sample(list(steps), len(steps)):
             for _ in range(
                 max(1, calls[name] // 3)
@@ -75,10 +76,12 @@ def race(
     }
 
 
-def _has_run_enough(samples: dict[str, list[float]], elapsed: float, seconds: float) -> bool:
+def _has_run_enough(
+    samples: dict[str, list[float]], rounds: int, elapsed: float, seconds: float
+) -> bool:
     """A noisy race goes on, until the ratio of its first two contenders is good to about 1%."""
     first, second, *_ = samples.values()
-    if len(first) < 7 or elapsed < seconds:
+    if len(first) < rounds or elapsed < seconds:
         return False
     ratios = list(map(operator.truediv, first, second))
     return elapsed > _PATIENCE * seconds or _spread(ratios) / math.sqrt(len(ratios)) < 0.01

@@ -103,6 +103,9 @@ class _LayerLink(Link):
             announce_passing_over(callee)
         if bias is None or self.keeps_bias or bias.shape != (getattr(callee, kind.width),):
             return self.start(callee.forward(x), True)
+        # A GEMM adds its bias for nothing. Moving it only spares the pass that sums its gradient.
+        if type(callee) is nn.Linear and not (bias.requires_grad and torch.is_grad_enabled()):
+            return self.start(callee.forward(x), True)
         pending = self.start(kind.without_bias(callee, x, weight), True)
         pending.bias, pending.bias_dim = bias, kind.bias_dim
         return pending

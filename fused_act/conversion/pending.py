@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from ..activations import NAMED, ROWS, Activation
+from ..activations import NAMED, ROWS, Activation, is_widened_by_autocast
 from ..chain import Chain
 from ..nn import run_batch_norm
 from ..routing import activate, widened_by_autocast
@@ -84,13 +84,15 @@ class Pending:
         if records and not (self.owned and self.residual is None and self.gate is None):
             self._copy_what_only_we_would_save()
         x = self.input
-        if self.norm is not None:
+        if is_widened_by_autocast(activation, self.callee) and torch.is_autocast_enabled("cuda"):
+            x = widened_by_autocast(x if self.norm is None else self.norm.forward(x))
+            output = activate(activation, x, False, self.chain())
+        elif self.norm is not None:
             output = run_batch_norm(self.norm, x, activation, self.residual)
         else:
             # Writing over the input spares an allocation, unless backward would need a copy.
             spares = not records or (self.gate is None and ROWS[activation.name].active is not None)
             in_place = self.overwrites or (spares and self.owned and not x._is_view())
-            x = widened_by_autocast(x) if activation.name == "softplus" else x
             output = activate(activation, x, in_place, self.chain())
         for observer, token in tokens:
             observer.after_fused(token, output)

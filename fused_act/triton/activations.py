@@ -63,7 +63,7 @@ def tanh_slope_at_output(y: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    e = m.expm1(tl.abs(x) * -2)
+    e = m.expm1(tl.abs(x) * -2, NARROW)
     y = m.copysign(m.divide(e, e + 2, NARROW), x)
     return y, tanh_slope_at_output(y, a, b), True
 
@@ -75,7 +75,7 @@ def elu_slope_at_output(y: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def elu(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    y = tl.where(x > 0, x * b, m.expm1(-tl.abs(x)) * (a * b))
+    y = tl.where(x > 0, x * b, m.expm1(-tl.abs(x), NARROW) * (a * b))
     return y, tl.where(x > 0, b, m.exp(-tl.abs(x), NARROW) * (a * b)), True
 
 
@@ -107,11 +107,7 @@ def silu(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.t
 @triton.jit
 def softplus(x: tl.tensor, a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
     t = x * a
-    excess = m.log1p_exp(-tl.abs(t), NARROW)
-    if NARROW or x.dtype == tl.float64:
-        excess /= a
-    else:
-        excess = tl.div_rn(excess, tl.broadcast_to(a, x.shape))
+    excess = m.divide_by_parameter(m.log1p_exp(-tl.abs(t), NARROW), a, NARROW)
     curve = tl.where(t > 0, x, 0.0) + excess
     return tl.where(t > b, x, curve), tl.where(t > b, 1.0, m.sigmoid(t, NARROW)), True
 

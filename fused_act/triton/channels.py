@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from . import elementary as m
+from .jit import kernel
 
-# A block adds up AT_ONCE partial sums of each of BLOCK channels.
-BLOCK, AT_ONCE = tl.constexpr(2), tl.constexpr(256)
+# A program adds up AT_ONCE partial sums of each of its BLOCK channels.
+AT_ONCE = tl.constexpr(256)
 BIAS_GRADIENT, NORM_FORWARD, NORM_BACKWARD = map(tl.constexpr, range(3))
 MEAN, MEAN_ERROR, INV_STD, SCALE, SHIFT = map(tl.constexpr, range(5))
 
@@ -34,7 +35,8 @@ def _prepare_forward(
     scalars: tl.tuple,
     FROM_BATCH: tl.constexpr,
 ) -> None:
-    pivot, running_mean, running_var, weight, bias = tables
+    pivot, running, weight, bias = tables
+    running_mean, running_var = running
     c, live, channels = place
     count, momentum, eps = scalars
     mean, variance = _read(running_mean, c, live, 0), _read(running_var, c, live, 0)
@@ -75,18 +77,32 @@ def _prepare_backward(
     _write(grad_shift, c, live, share * total - tilt * mean_error)
 
 
-@triton.jit(do_not_specialize=["channels", "per_channel", "pieces"])
+@kernel
 def channels_kernel(
     partials: tl.tensor,
-    tables: tl.tuple,
     statistics: tl.tensor,
-    channels: tl.int64,
-    per_channel: tl.int32,
-    pieces: tl.int32,
+    pivot: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    grad_bias: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_tilt: tl.tensor,
+    grad_shift: tl.tensor,
     count: tl.float64,
     momentum: tl.float64,
     eps: tl.float64,
+    pivot_stride: tl.int64,
+    mean_stride: tl.int64,
+    var_stride: tl.int64,
+    weight_stride: tl.int64,
+    bias_stride: tl.int64,
+    channels: tl.int64,
+    per_channel: tl.int32,
+    pieces: tl.int32,
     STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     c = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = c < channels
@@ -103,9 +119,12 @@ def channels_kernel(
                 weighted_sums += weighted.to(tl.float64)
     place, totals = (c, live, channels), (tl.sum(sums, 1), tl.sum(weighted_sums, 1))
     if STEP == BIAS_GRADIENT:
-        _write(tables[0], c, live, totals[0])
+        _write((grad_bias, 1), c, live, totals[0])
     elif STEP == NORM_FORWARD:
+        running = ((running_mean, mean_stride), (running_var, var_stride))
+        tables = ((pivot, pivot_stride), running, (weight, weight_stride), (bias, bias_stride))
         scalars = (count, momentum, eps)
         _prepare_forward(tables, statistics, place, totals, scalars, partials is not None)
     else:
-        _prepare_backward(tables, statistics, place, totals, count)
+        gradients = ((grad_bias, 1), (grad_weight, 1), (grad_tilt, 1), (grad_shift, 1))
+        _prepare_backward(gradients, statistics, place, totals, count)

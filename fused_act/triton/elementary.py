@@ -51,7 +51,9 @@ def store_rounded(pointer: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
 def copysign(size: tl.tensor, sign: tl.tensor) -> tl.tensor:
     bits: tl.constexpr = tl.uint64 if size.dtype == tl.float64 else tl.uint32
     sign_bit = tl.full((), 1 << (size.dtype.primitive_bitwidth - 1), bits)
-    joined = tl.abs(size).to(bits, bitcast=True) | (sign.to(bits, bitcast=True) & sign_bit)
+    joined = (size.to(bits, bitcast=True) & (sign_bit - 1)) | (
+        sign.to(bits, bitcast=True) & sign_bit
+    )
     return joined.to(size.dtype, bitcast=True)
 
 
@@ -65,9 +67,14 @@ def at_most(x: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where(x > high, high, x)
 
 
+@triton.constexpr_function
+def takes_ptx() -> bool:
+    return not INTERPRETED and tl.target_info.is_cuda()
+
+
 @triton.jit
 def _approximate_reciprocal(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
+    if not takes_ptx():
         return 1 / x
     else:  # `/` would spend as many instructions again on the range of x.
         return tl.inline_asm_elementwise(
@@ -134,9 +141,24 @@ def exp(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def expm1(nonpositive: tl.tensor) -> tl.tensor:
-    scale, fraction = _reduce(at_least(nonpositive, -40.0), 0)
-    return tl.fma(fraction, scale, scale - 1)
+def expm1(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    if NARROW:
+        x = nonpositive
+        cubic = tl.fma(tl.fma(x, constant(x, 1 / 24), constant(x, 1 / 6)), x, constant(x, 0.5))
+        return tl.where(x > -0.125, tl.fma(x * x, cubic, x), tl.exp2(x * LOG2_E) - 1)
+    else:
+        scale, fraction = _reduce(at_least(nonpositive, -40.0), 0)
+        return tl.fma(fraction, scale, scale - 1)
+
+
+@triton.jit
+def divide_by_parameter(x: tl.tensor, parameter: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    if NARROW:
+        return x * (1 / parameter)
+    elif x.dtype == tl.float64:
+        return x / parameter
+    else:
+        return tl.div_rn(x, tl.broadcast_to(parameter, x.shape))
 
 
 @triton.jit

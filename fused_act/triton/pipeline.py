@@ -1,10 +1,7 @@
-"""csrc/pipeline.h in Triton, for the kernels of `flat` and `tiled`.
+"""csrc/pipeline.h in Triton, for one step of the kernel in `elementwise`.
 
-A block is packs x 8 lanes, so that a pack is a mask byte and a 16-byte access. FEATURES is a
-compile-time constant: what a call does not use is not in its kernel.
-
-`io` is the operands' pointers and gaps, each pack's first element, the lanes, the gaps before each
-element, and which elements and which packs exist.
+FEATURES is a compile-time constant: what a call does not use is not in its kernel. `io` is a step
+of `strip`, with what was fetched for it.
 """
 
 import triton
@@ -12,6 +9,20 @@ import triton.language as tl
 
 from ..extension import native
 from . import elementary as m
+from . import strip
+from .strip import (
+    GATE,
+    GRAD,
+    GRAD_GATE,
+    GRAD_GRAD,
+    GRAD_RESIDUAL,
+    INPUT,
+    OUTPUT,
+    PASSED,
+    POSITIVE,
+    RESIDUAL,
+    UPSTREAM,
+)
 
 _FEATURES = {name: tl.constexpr(bit) for name, bit in native.FEATURES.items()}
 WITH_BIAS = _FEATURES["WithBias"]
@@ -36,78 +47,25 @@ WANT_GRAD = _FEATURES["WantGrad"]
 
 # The enumerations of csrc/launch.h and csrc/activations.h.
 FORWARD, BACKWARD, MOMENTS, SECOND = map(tl.constexpr, range(4))
-INPUT, RESIDUAL, GATE, GRAD, OUTPUT, GRAD_RESIDUAL, GRAD_GATE = map(tl.constexpr, range(7))
-UPSTREAM, GRAD_GRAD = RESIDUAL, GRAD_RESIDUAL
 CENTER, SCALE, BIAS, GRAD_TILT, GRAD_SHIFT = map(tl.constexpr, range(5))
-PASSED, POSITIVE = map(tl.constexpr, range(2))
 FLAT, LINEAR, RECTIFIED, LEAKY, SMOOTH, SMOOTH_RECTIFIED = map(tl.constexpr, range(6))
 
-DENSE, STRIDED, REPEATED = map(tl.constexpr, range(3))
-
 
 @triton.jit
-def _address(io: tl.tuple, SLOT: tl.constexpr, FORMS: tl.constexpr) -> tl.tensor:
-    pointers, gaps, first, lane, gaps_before, _live, _live_pack = io
-    if FORMS[SLOT] == REPEATED:
-        return pointers[SLOT] + (first * 0 + lane)
-    elif FORMS[SLOT] == STRIDED:
-        return pointers[SLOT] + (first + gaps_before * gaps[SLOT] + lane)
-    else:
-        return pointers[SLOT] + (first + lane)
-
-
-@triton.jit
-def _load(io: tl.tuple, SLOT: tl.constexpr, FORMS: tl.constexpr) -> tl.tensor:
-    return m.widen(tl.load(_address(io, SLOT, FORMS), io[5], other=0.0))
-
-
-@triton.jit
-def _store(io: tl.tuple, SLOT: tl.constexpr, FORMS: tl.constexpr, values: tl.tensor) -> None:
-    m.store_rounded(_address(io, SLOT, FORMS), values, io[5])
-
-
-@triton.jit
-def _load_mask(mask: tl.tensor, io: tl.tuple) -> tl.tensor:
-    _pointers, _gaps, first, lane, _gaps_before, _live, live_pack = io
-    return (tl.load(mask + (first >> 3), live_pack, other=0).to(tl.int32) >> lane & 1) != 0
-
-
-@triton.jit
-def _store_mask(mask: tl.tensor, io: tl.tuple, bits: tl.tensor) -> None:
-    _pointers, _gaps, first, lane, _gaps_before, _live, live_pack = io
-    byte = tl.sum(tl.where(bits, 1 << lane, 0), 1, keep_dims=True)
-    tl.store(mask + (first >> 3), byte.to(tl.uint8), live_pack)
-
-
-@triton.jit
-def _draw_kept(seed: tl.tensor, drop_below: tl.tensor, io: tl.tuple) -> tl.tensor:
-    """The stream of csrc/philox.h."""
-    byte, lane = io[2] >> 3, io[3]
-    low = byte.to(tl.uint32)
-    w0, w1, w2, w3 = tl.philox(seed, low, (byte >> 32).to(tl.uint32), low * 0, low * 0)
-    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    return tl.where((lane & 1) == 0, word & 0xFFFF, word >> 16).to(tl.int32) >= drop_below
-
-
-@triton.jit
-def _pre_activation(
-    io: tl.tuple, tables: tl.tuple, FEATURES: tl.constexpr, FORMS: tl.constexpr
-) -> tl.tensor:
-    z = _load(io, INPUT, FORMS)
+def _pre_activation(io: tl.tuple, tables: tl.tuple, FEATURES: tl.constexpr) -> tl.tensor:
+    z = strip.load(io, INPUT)
     if WITH_NORM & FEATURES:
         z = tl.fma(z - tables[CENTER], tables[SCALE], tables[BIAS])
     elif WITH_BIAS & FEATURES:
         z += tables[BIAS]
     if WITH_RESIDUAL & FEATURES:
-        z += _load(io, RESIDUAL, FORMS)
+        z += strip.load(io, RESIDUAL)
     return z
 
 
 @triton.jit
-def _load_gate(
-    io: tl.tuple, FEATURES: tl.constexpr, FORMS: tl.constexpr, NARROW: tl.constexpr
-) -> tl.tensor:
-    gate = _load(io, GATE, FORMS)
+def _load_gate(io: tl.tuple, FEATURES: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
+    gate = strip.load(io, GATE)
     if WITH_SIGMOID_GATE & FEATURES:
         gate = m.sigmoid(gate, NARROW)
     return gate
@@ -127,75 +85,70 @@ def _through_activation(
 def _forward(
     io: tl.tuple,
     tables: tl.tuple,
-    masks: tl.tuple,
     scalars: tl.tuple,
-    seed: tl.tensor,
-    drop_below: tl.tensor,
+    dropout: tl.tuple,
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
-    FORMS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
     a, b, gain, clamp, keep_scale = scalars
-    y, _slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES, FORMS), a, b, NARROW)
+    y, _slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES), a, b, NARROW)
     passed = tl.full(y.shape, 1, tl.int1)
     if FROM_MASKS & FEATURES and SHAPE == RECTIFIED:
         passed = active
     if WITH_POSITIVE & FEATURES:
-        _store_mask(masks[POSITIVE], io, active)
+        strip.store_mask(io, POSITIVE, active)
     if WITH_GAIN & FEATURES:
         y *= gain
     if WITH_GATE & FEATURES:
-        y *= _load_gate(io, FEATURES, FORMS, NARROW)
+        y *= _load_gate(io, FEATURES, NARROW)
     if WITH_CLAMP & FEATURES:
         if FROM_MASKS & FEATURES:
             passed &= tl.abs(y) <= clamp
         y = m.at_most(m.at_least(y, -clamp), clamp)
     if WITH_DROPOUT & FEATURES:
-        kept = _draw_kept(seed, drop_below, io)
+        kept = strip.draw_kept(io, dropout[0], dropout[1])
         y = tl.where(kept, y * keep_scale, 0.0)
         passed &= kept
     if WITH_PASSED & FEATURES:
-        _store_mask(masks[PASSED], io, passed)
-    _store(io, OUTPUT, FORMS, y)
+        strip.store_mask(io, PASSED, passed)
+    strip.store(io, OUTPUT, y)
 
 
 @triton.jit
 def _backward(
     io: tl.tuple,
     tables: tl.tuple,
-    masks: tl.tuple,
     scalars: tl.tuple,
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
-    FORMS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tuple:
     """Returns the two sums' terms. With FROM_OUTPUT, ACTIVATION is the slope at the output."""
     a, b, gain, clamp, keep_scale = scalars
-    grad = _load(io, GRAD, FORMS)
+    grad = strip.load(io, GRAD)
     if WITH_DROPOUT & FEATURES:
         grad *= keep_scale
     if WITH_PASSED & FEATURES:
-        passed = _load_mask(masks[PASSED], io)
+        passed = strip.load_mask(io, PASSED)
 
     if FROM_OUTPUT & FEATURES:
-        grad *= ACTIVATION(_load(io, INPUT, FORMS), a, b)
+        grad *= ACTIVATION(strip.load(io, INPUT), a, b)
     elif FROM_MASKS & FEATURES:
         if WITH_GAIN & FEATURES:
             grad *= gain
         if SHAPE == LEAKY:
-            grad = tl.where(_load_mask(masks[POSITIVE], io), grad, grad * a)
+            grad = tl.where(strip.load_mask(io, POSITIVE), grad, grad * a)
         elif SHAPE == FLAT:
             grad = tl.zeros_like(grad)
     else:
-        y, slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES, FORMS), a, b, NARROW)
+        y, slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES), a, b, NARROW)
         y *= gain
         gate = m.constant(y, 1.0)
         if WITH_GATE & FEATURES:
-            gate = _load_gate(io, FEATURES, FORMS, NARROW)
+            gate = _load_gate(io, FEATURES, NARROW)
         if WITH_CLAMP & FEATURES:
             grad = tl.where(tl.abs(y * gate) <= clamp, grad, 0.0)
         if WANT_GATE & FEATURES:
@@ -204,7 +157,7 @@ def _backward(
                 grad_gate *= (1 - gate) * gate
             if WITH_PASSED & FEATURES:
                 grad_gate = tl.where(passed, grad_gate, 0.0)
-            _store(io, GRAD_GATE, FORMS, grad_gate)
+            strip.store(io, GRAD_GATE, grad_gate)
         grad *= gate
         if WITH_GAIN & FEATURES:
             grad *= gain
@@ -215,8 +168,8 @@ def _backward(
     grad_input, weighted = grad, grad
     if WITH_NORM & FEATURES:
         if WANT_RESIDUAL & FEATURES:
-            _store(io, GRAD_RESIDUAL, FORMS, grad)
-        x = _load(io, INPUT, FORMS) - tables[CENTER]
+            strip.store(io, GRAD_RESIDUAL, grad)
+        x = strip.load(io, INPUT) - tables[CENTER]
         weighted = grad * x
         if THROUGH_STATISTICS & FEATURES:
             grad_input = tl.fma(
@@ -225,7 +178,7 @@ def _backward(
         else:
             grad_input = grad * tables[SCALE]
     if WANT_INPUT & FEATURES:
-        _store(io, OUTPUT, FORMS, grad_input)
+        strip.store(io, OUTPUT, grad_input)
     return grad, weighted
 
 
@@ -236,25 +189,24 @@ def _second(
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
-    FORMS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
     """A smooth ACTIVATION is its `_curvature` function."""
     a, b, gain, _clamp, _keep_scale = scalars
-    upstream = _load(io, UPSTREAM, FORMS)
+    upstream = strip.load(io, UPSTREAM)
     if WITH_GAIN & FEATURES:
         upstream *= gain
-    both = _load(io, GRAD, FORMS) * upstream
+    both = strip.load(io, GRAD) * upstream
     if SHAPE >= SMOOTH:
-        first, curvature = ACTIVATION(_load(io, INPUT, FORMS), a, b, NARROW)
+        first, curvature = ACTIVATION(strip.load(io, INPUT), a, b, NARROW)
     else:
-        first = ACTIVATION(_load(io, INPUT, FORMS), a, b, NARROW)
+        first = ACTIVATION(strip.load(io, INPUT), a, b, NARROW)
     value, slope, active = first
 
     gate = m.constant(both, 1.0)
     gate_slope = gate
     if WITH_GATE & FEATURES:
-        gate = _load_gate(io, FEATURES, FORMS, NARROW)
+        gate = _load_gate(io, FEATURES, NARROW)
     if WITH_SIGMOID_GATE & FEATURES:
         gate_slope = (1 - gate) * gate
     crossed = _through_activation(both * gate_slope, slope, active, a, SHAPE)
@@ -267,52 +219,34 @@ def _second(
         if SHAPE >= SMOOTH:
             grad_input = _through_activation(both * gate, curvature, active, a, SHAPE)
     if WANT_INPUT & FEATURES:
-        _store(io, OUTPUT, FORMS, grad_input)
+        strip.store(io, OUTPUT, grad_input)
     if WANT_GATE & FEATURES:
-        _store(io, GRAD_GATE, FORMS, grad_gate)
+        strip.store(io, GRAD_GATE, grad_gate)
     if WANT_GRAD & FEATURES:
-        _store(io, GRAD_GRAD, FORMS, grad_grad)
+        strip.store(io, GRAD_GRAD, grad_grad)
 
 
 @triton.jit
 def run(
     io: tl.tuple,
     tables: tl.tuple,
-    state: tl.tuple,
+    scalars: tl.tuple,
+    dropout: tl.tuple,
     PASS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
-    FORMS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tuple:
     """Returns the two sums' terms."""
-    masks, scalars, seed, drop_below = state
     if PASS == BACKWARD:
-        return _backward(io, tables, masks, scalars, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW)
+        return _backward(io, tables, scalars, ACTIVATION, SHAPE, FEATURES, NARROW)
     elif PASS == MOMENTS:
-        offset = _load(io, INPUT, FORMS).to(tl.float64) - tables[CENTER].to(tl.float64)
+        offset = strip.load(io, INPUT) - tables[CENTER]
         return offset, offset * offset
     else:
         if PASS == FORWARD:
-            _forward(
-                io, tables, masks, scalars, seed, drop_below,
-                ACTIVATION, SHAPE, FEATURES, FORMS, NARROW,
-            )  # fmt: skip
+            _forward(io, tables, scalars, dropout, ACTIVATION, SHAPE, FEATURES, NARROW)
         else:
-            _second(io, scalars, ACTIVATION, SHAPE, FEATURES, FORMS, NARROW)
+            _second(io, scalars, ACTIVATION, SHAPE, FEATURES, NARROW)
         return 0.0, 0.0
-
-
-@triton.jit
-def rounded_scalars(scalars: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
-    """From fp64 to the type that DTYPE is computed in."""
-    wide: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
-    a, b, gain, clamp, keep_scale = scalars
-    return (
-        tl.full((), a, wide),
-        tl.full((), b, wide),
-        tl.full((), gain, wide),
-        tl.full((), clamp, wide),
-        tl.full((), keep_scale, wide),
-    )

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from . import elementary as m
+from .jit import kernel
 
 WHOLE, SUMMARISE, APPLY = map(tl.constexpr, range(3))
 MERGED_AT_ONCE = tl.constexpr(128)
@@ -62,7 +63,7 @@ def _result(
         return x * (upstream - total)
 
 
-@triton.jit(do_not_specialize=["lines", "length", "inner", "shares", "rounds"])
+@kernel
 def softmax_kernel(
     input: tl.tensor,
     grad: tl.tensor,
@@ -81,7 +82,7 @@ def softmax_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """Backward if there is a `grad`. UNIT divides the contiguous dimension."""
-    narrow: tl.constexpr = input.dtype.element_ty.primitive_bitwidth == 16
+    narrow: tl.constexpr = output.dtype.element_ty.primitive_bitwidth == 16
     forward: tl.constexpr = grad is None
     share = (tl.program_id(0) % shares).to(tl.int64)
     line = (tl.program_id(0) // shares).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
@@ -118,7 +119,7 @@ def softmax_kernel(
             m.store_rounded(output + offsets, result, live)
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@kernel
 def merge_summaries_kernel(summaries: tl.tensor, chunks: tl.int32) -> None:
     """Replaces one line's first summary with that of the whole line."""
     summaries += tl.program_id(0).to(tl.int64) * 2 * chunks

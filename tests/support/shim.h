@@ -15,6 +15,10 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+
 struct ShimIndex {
   uint32_t x;
 };
@@ -30,10 +34,11 @@ const double* exchange(const double* values, int count, bool whole_block, int mo
 
 namespace fused_act::cuda {
 
-template <class... Parameters, class... Arguments>
-void start(void (*kernel)(Parameters...), int64_t blocks, int threads, Queue,
-           const Arguments&... arguments) {
-  shim::run_grid(blocks, threads, [&] { kernel(arguments...); });
+constexpr int kMultiprocessors = 1;
+
+template <class Arguments>
+void start(void (*kernel)(Arguments), int64_t blocks, int threads, Queue, Arguments arguments) {
+  shim::run_grid(blocks, threads, [&] { kernel(arguments); });
 }
 
 template <class Kernel>
@@ -44,7 +49,22 @@ bool runs_on_current_device(Kernel) {
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_exp2(float x) { return std::exp2(x); }
 
-inline void store_at_once(uint4* to, uint4 chunk) { *to = chunk; }
+inline uint32_t copied(uint32_t word) { return word; }
+
+template <class T>
+T* opaque(T* address) {
+  return address;
+}
+
+template <class T>
+T* advanced(T* address, uint32_t count, uint32_t bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) + uint64_t(count) * bytes);
+}
+
+template <class Chunk>
+void store_at_once(Chunk* to, Chunk chunk) {
+  *to = chunk;
+}
 
 template <class T>
 uint32_t round_pair(float low, float high) {
@@ -71,6 +91,11 @@ void all_reduce(S (&values)[N], int low, int high, Combine combine) {
                    self(self, i, thread + (1 << (bit - 1)), bit - 1));
   };
   for (int i = 0; i < N; ++i) values[i] = tree(tree, i, first, high);
+}
+
+template <class S, int N>
+void add_across_warps(S (&values)[N]) {
+  all_reduce<32 * N>(values, 5, 5 + __builtin_ctz(N), std::plus<S>());
 }
 
 }  // namespace fused_act::cuda

@@ -1,17 +1,24 @@
-"""Compiles the Triton kernels for sm_90 where they would be launched, with no GPU."""
+"""Compiles the Triton kernels where they would be launched, with no GPU."""
 
 import contextlib
+from typing import NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import fused_act
 import fused_act.triton
 
+HOPPER = GPUTarget("cuda", 90, 32)
+MI300 = GPUTarget("hip", "gfx942", 64)
 
-class Hopper:
+
+class Driver(NamedTuple):
     """As much of a driver as compiling needs."""
+
+    target: GPUTarget
 
     def get_current_device(self):
         return 0
@@ -20,44 +27,55 @@ class Hopper:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return self.target
 
 
-class KnownKernel:
-    """Checks that Triton's own look-up would have chosen the kernel that ours did."""
+class Launch(NamedTuple):
+    kernel: triton.compiler.CompiledKernel
+    programs: int
+    arguments: tuple
 
-    def __init__(self, kernel, look_up):
-        self.kernel, self.look_up = kernel, look_up
 
-    def __getitem__(self, grid):
-        def launch(*args):
-            assert len(grid) == 3
-            assert self.look_up(*args) is self.kernel
-
-        return launch
+def _as_at_first(argument, first):
+    """Later launches give a pointer as its address, and the activation as its position."""
+    if isinstance(first, torch.Tensor):
+        return torch.empty(16, dtype=first.dtype)[argument % 16 // first.itemsize :]
+    return first if callable(first) else argument
 
 
 @contextlib.contextmanager
-def compiled_kernels():
-    """Yields the list that the block's calls add new kernels to. Their results are garbage."""
-    kernels = []
+def recorded_launches(target):
+    """Yields the list that the block's launches go to. Their results are garbage.
 
-    def compile_only(kernel, *args, grid, warmup, **kwargs):
-        kernels.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
-        # Later launches pass everything by position.
-        assert [name for name in kwargs if name.isupper()] == kernel.arg_names[len(args) :]
-        return KnownKernel(
-            kernels[-1], lambda *args: run(kernel, *args, grid=grid, warmup=True, **options(kwargs))
-        )
+    The extension keeps the kernels that it is given, so a process enters this once.
+    """
+    launches = []
 
-    def options(kwargs):
-        return {name: value for name, value in kwargs.items() if name.islower()}
+    class KnownKernel:
+        def __init__(self, function, first_arguments, options):
+            self.look_up = lambda *given: run(function, *given, grid=(1,), warmup=True, **options)
+            self.first_arguments, self.kernel = first_arguments, self.look_up(*first_arguments)
+
+        def __getitem__(self, grid):
+            def launch(*arguments, stream):
+                # Triton's own look-up must choose the kernel that the extension's did.
+                typed = map(_as_at_first, arguments, self.first_arguments)
+                assert self.look_up(*typed) is self.kernel
+                launches.append(Launch(self.kernel, grid[0], arguments))
+
+            return launch
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        known = KnownKernel(function, arguments, options)
+        plain = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments)
+        launches.append(Launch(known.kernel, grid[0], plain))
+        return known
 
     run = triton.JITFunction.run
-    triton.runtime.driver.set_active(Hopper())
+    triton.runtime.driver.set_active(Driver(target))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(fused_act.triton, "device_type", lambda: "cpu"),
+        mock.patch.object(fused_act.triton, "obstacle", lambda device: None),
         fused_act.backend("triton"),
     ):
-        yield kernels
+        yield launches

@@ -23,7 +23,8 @@ struct Plan {
   int64_t whole_rows, last_row_width;  // size = whole_rows * width + last_row_width
   int64_t step;                        // Elements from one of a thread's packs to the next.
   int64_t step_bytes[kSlots];          // The same in each operand's memory.
-  int64_t planes;                      // In a row.
+  int64_t step_mask_bytes;
+  int64_t planes;  // In a row.
   int64_t pieces;
   int64_t partials;  // In each array of sums.
 
@@ -49,6 +50,7 @@ inline Plan plan_aligned_tiles(const Launch& launch, Cut cut) {
   plan.whole_rows = box.size / tiling.width;
   plan.last_row_width = box.size % tiling.width;
   plan.step = tiling.step_stride() * cut.turns;
+  plan.step_mask_bytes = plan.step / 8;
   for (int slot = 0; slot < kSlots; ++slot) {
     const Operand& operand = launch.operands[slot];
     const int64_t elements = plan.step + (operand.gap ? plan.step / box.row * operand.gap : 0);

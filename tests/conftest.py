@@ -6,7 +6,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from support import targets
+from support import interpreter, targets
+
+interpreter.patch_once_for_each_launch()
 
 
 def pytest_addoption(parser):

@@ -119,7 +119,7 @@ def test_a_shallow_copy_reads_its_own_attributes(pair, x):
 def test_a_data_parallel_replica_uses_its_own_parameters(pair, x):
     model, _ = pair
     replica, layer = model._replicate_for_data_parallel(), model.fc._replicate_for_data_parallel()
-    layer.weight, layer.bias = (torch.zeros_like(p).detach() for p in model.fc.parameters())
+    layer.weight, layer.bias = (p * 0 for p in model.fc.parameters())
     replica._modules["fc"] = layer
     torch.testing.assert_close(replica(x), F.leaky_relu(x, 0.1) * 2)
     assert fusions(replica, x) == FUSED
@@ -357,7 +357,7 @@ def test_a_wrapper_around_forward_survives(pair, x):
 def test_a_plain_attribute_stands_in_for_a_layers_parameter(name, stays_registered):
     model, original = converted_pair(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
     for layer in (model[0], original[0]):
-        value = getattr(layer, name).detach() + 1
+        value = (getattr(layer, name).detach() + 1).requires_grad_()
         if not stays_registered:
             delattr(layer, name)
         vars(layer)[name] = value

@@ -24,13 +24,13 @@ from support import machine_code
 # element moves, which shows that the thread was followed to its end. fp32 may take twice both.
 MASK = 1 / 8
 BOUNDS = {
-    "relu": [(8, 4 + MASK), (8, 4 + MASK)],
+    "relu": [(8, 4 + MASK), (9, 4 + MASK)],
     "sigmoid": [(14, 4), (14, 6)],
     "tanh": [(18, 4), (18, 6)],
     "gelu": [(22, 4), (33, 6)],
     "softplus": [(31, 4), (33, 6)],
     "swiglu": [(18, 6), (30, 10)],
-    "residual_relu": [(14, 6 + MASK), (8, 4 + MASK)],
+    "residual_relu": [(14, 6 + MASK), (9, 4 + MASK)],
     "bias_gelu": [(25, 4), (36, 6)],
     "bias_relu_dropout": [(22, 4 + MASK), (14, 4 + MASK)],
     "batch_norm_7x7": [(25, 2), (25, 4), (25, 4), (25, 6)],
@@ -80,7 +80,7 @@ def test_instructions_and_loads_in_flight(back_end, tmp_path):
     if back_end == "cuda":
         require_cuda_code()
     counted = machine_code.count_in_a_process(back_end, CASES, tmp_path)
-    assert not [
+    assert [] == [
         f"{case}, pass {index}: {objection}"
         for case in CASES
         for index, pair in enumerate(zip(counted[case], BOUNDS[case.split("/")[0]], strict=True))

@@ -46,10 +46,10 @@ class ThreadIo {
   FA_DEVICE ThreadIo(const Launch& launch, const ThreadStrip& strip)
       : launch_(launch), strip_(strip) {}
 
-  // Forward finds the mask's bits whether or not it stores them: they come from the comparisons
-  // that the values need anyway, which a branch would make the compiler repeat.
+  // Without a gate, forward finds the mask's bits whether or not it stores them. They come from
+  // comparisons that the values need anyway, which a branch would make the compiler repeat.
   FA_DEVICE Features features() const {
-    return launch_.features | kRequired | (kForward ? kFromMasks : 0);
+    return launch_.features | kRequired | (kForward && !(kPossible & kWithGate) ? kFromMasks : 0);
   }
 
   FA_DEVICE void fetch(Fetched& fetched, int step) const {

@@ -23,7 +23,15 @@ struct ThreadLanes {
   static FA_INLINE V abs(V x) { return std::fabs(x); }
   static FA_INLINE V copysign(V size, V sign) { return std::copysign(size, sign); }
   static FA_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
-  static FA_INLINE V at_least(V x, V low) { return x < low ? low : x; }
+  static FA_INLINE V at_least(V x, V low) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(V) == 4) {  // One instruction, and not two.
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+      return x;
+    }
+#endif
+    return x < low ? low : x;
+  }
   static FA_INLINE V at_most(V x, V high) { return x > high ? high : x; }
   static FA_INLINE float exp2(float x) { return approximate_exp2(x); }
 

@@ -62,10 +62,10 @@ class Strip {
   }
 
   FA_DEVICE int64_t mask_byte(int step) const {
-    return first_byte_ + int64_t(step) * (step_elements() >> 3);
+    return first_byte_ + int64_t(step) * step_mask_bytes();
   }
   FA_DEVICE uint8_t* address(Mask mask, int step) const {
-    return at_step(masks_[mask], step, step_elements() >> 3);
+    return at_step(masks_[mask], step, step_mask_bytes());
   }
 
   // Only for a step that the thread has.
@@ -109,6 +109,9 @@ class Strip {
   }
 
   FA_DEVICE Index step_elements() const { return kFlat ? kStepColumns : Index(plan_.step); }
+  FA_DEVICE Index step_mask_bytes() const {
+    return kFlat ? kStepColumns / 8 : Index(plan_.step_mask_bytes);
+  }
   FA_DEVICE Gap gap(Slot slot) const { return {before_gap_, launch_.operands[slot].gap}; }
   FA_DEVICE T* address(Slot slot, int step) const {
     return at_step(firsts_[slot], step, kFlat ? kStepColumns * sizeof(T) : plan_.step_bytes[slot]);

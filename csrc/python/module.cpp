@@ -1,5 +1,6 @@
 // The Python module. Each operation returns None for a call that it does not serve, and
 // NotImplemented for a valid one that torch's own op would finish sooner.
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -162,6 +163,22 @@ py::object all_ordinary(PythonArguments values) {
   return py::bool_(arguments.accepted());
 }
 
+// Whether nothing but its one Python object can reach this ordinary tensor's memory, and a write
+// to it would be allowed.
+py::object is_unshared(handle value) {
+  Arguments arguments;
+  if (!arguments.input(value).defined() || !arguments.accepted()) return py::bool_(false);
+  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+  const bool is_view = tensor.is_view();
+  const at::Tensor& base = is_view ? static_cast<const at::Tensor&>(tensor._base()) : tensor;
+  const bool is_held_once = tensor.use_count() == 1 && base.use_count() == 1 &&
+                            tensor.storage().use_count() == 1u + is_view;
+  const bool is_writable = tensor.storage().resizable() && tensor.is_non_overlapping_and_dense() &&
+                           !(base.is_leaf() && base.requires_grad()) &&
+                           (!tensor.is_inference() || c10::InferenceMode::is_enabled());
+  return py::bool_(is_held_once && is_writable);
+}
+
 template <class S>
 py::dict polynomials() {
   const auto terms = [](const auto& polynomial) {
@@ -199,10 +216,13 @@ void export_constants(py::module_& m) {
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  static PyMethodDef fast_methods[] = {
-      fast_method<activate>("activate"),        fast_method<glu>("glu"),
-      fast_method<softmax>("softmax"),          fast_method<normalize>("batch_norm_act"),
-      fast_method<all_ordinary>("is_ordinary"), {}};
+  static PyMethodDef fast_methods[] = {fast_method<activate>("activate"),
+                                       fast_method<glu>("glu"),
+                                       fast_method<softmax>("softmax"),
+                                       fast_method<normalize>("batch_norm_act"),
+                                       fast_method<all_ordinary>("is_ordinary"),
+                                       fast_method<is_unshared>("is_unshared"),
+                                       {}};
   if (PyModule_AddFunctions(m.ptr(), fast_methods) != 0) throw py::error_already_set();
   m.attr("KERNEL_IDS") = kernel_ids = py::dict().release();
   m.def("plan", torch::wrap_pybind_function(plan));

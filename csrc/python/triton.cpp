@@ -12,9 +12,6 @@ namespace {
 // A program takes this many steps of its tile side by side, at 16 bytes a thread.
 constexpr int kTurns = 4;
 
-// A program adds up the partial sums of this many channels.
-constexpr int kChannelsAtOnce = 2;
-
 int64_t next_power_of_2(int64_t n) { return int64_t(1) << ceil_log2(n); }
 
 // The multiplier, and above it the shift.
@@ -77,7 +74,9 @@ SoftmaxPlan plan(const SoftmaxLaunch& launch) {
 
 class TritonKernels final : public Kernels {
  public:
-  explicit TritonKernels(int multiprocessors) : cut_{kTurns, multiprocessors} {}
+  // A program adds up the partial sums of `channels_at_once` channels.
+  TritonKernels(int multiprocessors, int channels_at_once)
+      : cut_{kTurns, multiprocessors}, channels_at_once_(channels_at_once) {}
 
   bool widens_softmax() const override { return true; }
 
@@ -100,8 +99,8 @@ class TritonKernels final : public Kernels {
     call.reals({n.count, n.momentum, n.eps});
     call.integers({n.pivot.stride, n.running_mean.stride, n.running_var.stride, n.weight.stride,
                    n.bias.stride, n.channels, n.sums.shape.per_channel(), n.sums.shape.pieces});
-    call.constants({int(n.step), kChannelsAtOnce});
-    call.start(ceil_div<int64_t>(n.channels, kChannelsAtOnce));
+    call.constants({int(n.step), channels_at_once_});
+    call.start(ceil_div<int64_t>(n.channels, channels_at_once_));
   }
 
   int64_t workspace_bytes(const SoftmaxLaunch& launch) const override {
@@ -136,9 +135,11 @@ class TritonKernels final : public Kernels {
 
  private:
   Cut cut_;
+  int channels_at_once_;
 };
 
-const TritonKernels kCompiled(kH100Multiprocessors), kInterpreted(1);
+// The interpreter's time goes by the number of programs.
+const TritonKernels kCompiled(kH100Multiprocessors, 2), kInterpreted(1, 64);
 
 }  // namespace
 

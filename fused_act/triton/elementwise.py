@@ -156,7 +156,9 @@ def elementwise_kernel(
     streams: tl.constexpr = (
         (input is not None) + (residual is not None) + (gate is not None) + (grad is not None)
     )
-    depth: tl.constexpr = _depth(streams, PASS == BACKWARD and WITH_NORM & FEATURES, FORM)
+    depth: tl.constexpr = _depth(
+        streams, PASS == BACKWARD and streams > 1 and bias is not None, FORM
+    )
     batch = strip.fetch_batch(own, 0, depth, PASS == BACKWARD)
 
     planes, periods = (inner, by_inner), (channels, by_channels)
@@ -200,7 +202,7 @@ def elementwise_kernel(
         # Always true, but ptxas would put the loads off until late in a block that they share.
         if strip.copied(steps) > 0:
             for step in tl.static_range(depth):
-                if step == 0 or FORM == FLAT or step < steps:
+                if step == 0 or (FORM == FLAT and ITEM_BYTES == 2) or step < steps:
                     term, second_term = pipeline.run(
                         (rest, step, current[step]), tables, scalars, (call_seed, drop_below),
                         PASS, ACTIVATION, SHAPE, FEATURES, ITEM_BYTES == 2,

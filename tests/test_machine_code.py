@@ -80,12 +80,12 @@ def test_instructions_and_loads_in_flight(back_end, tmp_path):
     if back_end == "cuda":
         require_cuda_code()
     counted = machine_code.count_in_a_process(back_end, CASES, tmp_path)
-    assert [] == [
+    assert [
         f"{case}, pass {index}: {objection}"
         for case in CASES
         for index, pair in enumerate(zip(counted[case], BOUNDS[case.split("/")[0]], strict=True))
         for objection in objections(case, *pair)
-    ]
+    ] == []
 
 
 COMPILE = """
@@ -159,6 +159,7 @@ def test_triton_kernels_compile_for_amd():
     for _, assembly in kernels:
         assert "gfx942" in assembly
         assert "ASMSTART" not in assembly
+        assert not re.search(r"buffer_(load|store)", assembly)  # They reach only 2 GiB.
     _, sigmoid = kernels[-1]
     assert "v_exp_f32" in sigmoid
     assert "v_rcp_f32" in sigmoid

@@ -84,7 +84,7 @@ class TritonLaunch {
     if (argument.kind == Argument::kNone) return py::none();
     if (argument.kind == Argument::kReal) return py::float_(bits_as<double>(argument.bits));
     if (argument.kind == Argument::kInteger || !as_tensor) return py::int_(argument.bits);
-    // Triton takes the address and the type, and ignores the shape.
+    // Only the address and the type count: see `_start` in launchers.py.
     const auto device =
         queue_.device < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, queue_.device);
     return py::cast(at::for_blob(reinterpret_cast<void*>(argument.bits), {1})

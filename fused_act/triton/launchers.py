@@ -17,6 +17,9 @@ from .softmax import merge_summaries_kernel, softmax_kernel
 
 
 def _start(kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...]) -> Any:
+    for pointer in (each for each in arguments if isinstance(each, torch.Tensor)):
+        # It stands for a tensor of any size. On AMD, a small one would get 32-bit offsets.
+        vars(pointer)["ptr_range"] = lambda: 2**62
     # Fused multiply-adds are spelled out, so that backward recomputes what forward computed.
     return kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
 

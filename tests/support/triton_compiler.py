@@ -39,7 +39,9 @@ class Launch(NamedTuple):
 def _as_at_first(argument, first):
     """Later launches give a pointer as its address, and the activation as its position."""
     if isinstance(first, torch.Tensor):
-        return torch.empty(16, dtype=first.dtype)[argument % 16 // first.itemsize :]
+        pointer = torch.empty(16, dtype=first.dtype)[argument % 16 // first.itemsize :]
+        vars(pointer).update(vars(first))
+        return pointer
     return first if callable(first) else argument
 
 

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/installed-cuda$(FUSED_ACT_CUDA)
 NATIVE := $(shell find csrc -type f)
 FORMATTED := $(filter-out csrc/polynomials.h,$(NATIVE)) $(wildcard tests/support/shim.[ch]*)
 
-.PHONY: run test lint rebuild
+.PHONY: run test sweep lint rebuild
 
 run: $(INSTALLED)
 	python -m fused_act info
@@ -18,6 +18,10 @@ run: $(INSTALLED)
 
 test: $(VENV)/test-tools $(INSTALLED)
 	OMP_WAIT_POLICY=passive python -m pytest -n logical --maxprocesses 4 --dist worksteal
+
+sweep: $(VENV)/test-tools $(INSTALLED)
+	cd tests && python -m support.sweep
+	cd tests && python -m support.random_modules
 
 lint: $(VENV)/test-tools $(VENV)/lint-tools
 	ruff check .

@@ -1,6 +1,7 @@
 """The table of activations: each one in plain torch ops, and the kernel that computes it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -232,33 +233,62 @@ MODULES: dict[type[nn.Module], Callable[[Any], Activation | None]] = {
 }
 
 
-# Named, so that transformers need not be installed.
-_HUGGING_FACE = {
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "PytorchGELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "FastGELUActivation": "gelu_tanh",
-    "AccurateGELUActivation": "gelu_tanh",
-    "SiLUActivation": "silu",
-    "ReLUSquaredActivation": "squared_relu",
+# By module and name, so that their packages need not be installed.
+_FOREIGN = {
+    "transformers.activations": {
+        "GELUActivation": "gelu",
+        "GELUTanh": "gelu_tanh",
+        "PytorchGELUTanh": "gelu_tanh",
+        "NewGELUActivation": "gelu_tanh",
+        "FastGELUActivation": "gelu_tanh",
+        "AccurateGELUActivation": "gelu_tanh",
+        "SiLUActivation": "silu",
+        "ReLUSquaredActivation": "squared_relu",
+    },
+    "timm.layers.activations": {
+        "GELU": "gelu",
+        "GELUTanh": "gelu_tanh",
+        "Swish": "silu",
+        "Sigmoid": "sigmoid",
+        "Tanh": "tanh",
+    },
 }
 # These spell the cube with `torch.pow`.
-_WIDENED_HUGGING_FACE = ("NewGELUActivation", "AccurateGELUActivation")
+_WIDENED_HUGGING_FACE = ("NewGELUActivation", "AccurateGELUActivation", "_gelu_tanh_python")
 
 
 def is_widened_by_autocast(activation: Activation, callee: Any) -> bool:
     """Whether CUDA's autocast makes the result of `callee`, which computes `activation`, fp32."""
-    return activation.name in WIDENED_BY_AUTOCAST or type(callee).__name__ in _WIDENED_HUGGING_FACE
+    spelling = getattr(callee, "__dict__", {}).get("act", type(callee))
+    is_cubed = getattr(spelling, "__name__", None) in _WIDENED_HUGGING_FACE
+    return is_cubed or activation.name in WIDENED_BY_AUTOCAST
+
+
+def reader_of(kind: type) -> Callable[[Any], Activation | None] | None:
+    """For an activation module's exact type, what tells which activation an instance computes."""
+    name = _FOREIGN.get(kind.__module__, {}).get(kind.__name__)
+    if name is None:
+        return MODULES.get(kind)
+    return lambda module: NAMED[name] if _calls_torchs_gelu_if_any(module, name) else None
+
+
+def _calls_torchs_gelu_if_any(module: nn.Module, name: str) -> bool:
+    """Some of transformers' GELUs call whatever their attribute `act` holds."""
+    function = vars(module).get("act")
+    if name == "gelu_tanh" and type(function) is partial:
+        return function.func is F.gelu and function.keywords == {"approximate": "tanh"}
+    return (
+        function is None
+        or (name == "gelu" and function is F.gelu)
+        or (
+            getattr(function, "__self__", None) is module and function.__name__ == f"_{name}_python"
+        )
+    )
 
 
 def of_module(module: nn.Module) -> Activation | None:
-    kind = type(module)
-    if kind in MODULES:
-        return MODULES[kind](module)
-    if kind.__module__ == "transformers.activations" and kind.__name__ in _HUGGING_FACE:
-        return NAMED[_HUGGING_FACE[kind.__name__]]
-    return None
+    read = reader_of(type(module))
+    return read(module) if read else None
 
 
 def resolve(activation: str | nn.Module | Activation) -> Activation:

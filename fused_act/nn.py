@@ -3,6 +3,8 @@
 TorchScript compiles only the first branch of each drop-in's `forward`.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from . import functional
 from .activations import MODULES, NAMED, Activation, resolve, step_form
 from .chain import Chain, check_scalars, is_symbolic
+from .hooks import has_hooks
+from .norm_holder import NormHolder
 from .routing import activate, batch_norm_act
 
 
@@ -211,13 +215,11 @@ class BiasAct(nn.Module):
         )
 
 
-class BatchNormAct(nn.modules.batchnorm._NormBase):
+class BatchNormAct(NormHolder):
     """`act(batch_norm(input) + residual)` for inputs of 2 to 5 dimensions.
 
     The other arguments, the running statistics and the state_dict are `torch.nn.BatchNorm2d`'s.
     """
-
-    # Not a _BatchNorm: convert_sync_batchnorm would replace it and lose the activation.
 
     def __init__(
         self,
@@ -232,23 +234,26 @@ class BatchNormAct(nn.modules.batchnorm._NormBase):
         activation: str | nn.Module = "relu",
         **options: bool,
     ) -> None:
-        super().__init__(
-            num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
-        )
+        settings = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(nn.BatchNorm2d(*settings, **options))
         resolve(activation)
         self.activation = activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if not is_symbolic(input) and not 2 <= input.dim() <= 5:
             raise ValueError(f"expected 2D to 5D input (got {input.dim()}D input)")
-        return run_batch_norm(self, input, self.activation, residual)
+        if type(self.norm) is nn.BatchNorm2d and not has_hooks(self.norm):
+            return run_batch_norm(self, input, self.activation, residual)
+        images = input if input.dim() == 4 else input.unsqueeze(-1).flatten(2).unsqueeze(-1)
+        normalised = self.norm(images).view_as(input)
+        return activate(resolve(self.activation), normalised, False, Chain(residual=residual))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={resolve(self.activation).name!r}"
+        return f"activation={resolve(self.activation).name!r}"
 
 
 def run_batch_norm(
-    norm: nn.modules.batchnorm._NormBase,
+    norm: Any,
     input: Tensor,
     activation: str | nn.Module | Activation,
     residual: Tensor | None = None,

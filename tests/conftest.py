@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
 
 from support import interpreter, targets
 
+from fused_act.conversion import sites
+
 interpreter.patch_once_for_each_launch()
 
 
@@ -46,3 +48,9 @@ def target(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_fuse(request, monkeypatch):
+    if not request.node.get_closest_marker("default_sizes"):
+        monkeypatch.setattr(sites, "FEWEST_ELEMENTS", 0)

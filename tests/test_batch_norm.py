@@ -280,8 +280,3 @@ def test_errors_are_torchs_and_change_nothing(target):
     with pytest.raises((RuntimeError, ValueError), match="running_mean must be defined"):
         ours.batch_norm_act(torch.randn(2, 3), None, None)
     assert_identical(module.state_dict(), before)
-
-
-def test_sync_batch_norm_conversion_keeps_the_activation():
-    model = torch.nn.Sequential(nn.BatchNormAct(3))
-    assert type(torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)[0]) is nn.BatchNormAct

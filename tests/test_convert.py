@@ -50,7 +50,12 @@ def test_it_keeps_its_identity(x):
         inspect.signature(model.forward),
     )
     fused_act.convert(model, x)
-    assert type(model) is Net
+    assert isinstance(model, Net)
+    assert repr(model) == repr(Net())
+    assert [type(leaf) for leaf in (model.act, *model.stem)] == [
+        nn.LeakyReLU,
+        *map(type, Net().stem),
+    ]
     assert list(model.state_dict()) == keys
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert inspect.signature(model.forward) == signature
@@ -82,13 +87,15 @@ def test_bad_arguments_change_nothing():
     model = Net()
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         fused_act.convert(model, torch.randn(5, 7))
-    assert type(model.act) is nn.LeakyReLU
-    assert "forward" not in vars(model.stem)
+    assert (type(model), type(model.stem)) == (Net, nn.Sequential)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got function"):
         fused_act.convert(F.relu)
-    lazy = nn.Sequential(nn.LazyLinear(3), nn.ReLU(), nn.Dropout())
-    with pytest.raises(ValueError, match="lazy"):
-        fused_act.convert(lazy, torch.randn(2, 2))
+
+
+def test_lazy_modules_stay_lazy_until_their_first_call():
+    lazy = fused_act.convert(nn.Sequential(nn.LazyLinear(3), nn.ReLU()), torch.randn(2, 2))
+    assert lazy[0].has_uninitialized_params()
+    assert fusions(lazy, torch.randn(2, 2)) == ["relu"]
 
 
 def saved_and_loaded(model):
@@ -131,7 +138,22 @@ def test_a_model_stored_in_format_1_opens():
     )
     model, x = stored["model"], stored["input"]
     torch.testing.assert_close(model(x), stored["output"])
-    assert fusions(model, x) == ["bias relu", "bias gelu"]
+    assert fusions(model, x) == ["bias relu", "step", "bias gelu"]
+
+
+@each("version", [1, 2])
+def test_stored_norms_open_whole(version):
+    path = Path(__file__).parent / "stored" / f"norms_format_{version}.pt"
+    stored = torch.load(path, weights_only=False)
+    model, x = stored["model"], stored["input"]
+    torch.testing.assert_close(model.state_dict(), stored["state_dict"])
+    assert (type(model[4]), type(model[1].norm)) == (nn.GELU, nn.BatchNorm2d)
+    assert (model[1].eps, model[1].momentum, model[1].training) == (1e-3, None, False)
+    assert fusions(model, x) == ["norm relu", "norm residual relu", "bias gelu"]
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    model.load_state_dict(stored["state_dict"])
+    torch.testing.assert_close(model(x), stored["output"])
 
 
 def test_a_newer_format_is_refused(pair, monkeypatch):
@@ -180,7 +202,8 @@ def test_hooks_see_what_they_would_have_seen(x, path, when, kind):
             fused_act.convert(model, x)
         handle = getattr(module, f"register_{kind}")(lambda _, *values: seen.append(values))
         if converts and when == "before":
-            assert "has a hook" in fused_act.explain(fused_act.convert(model, x))
+            fused_act.convert(model, x)
+            assert path == "stem.0" or "has a hook" in fused_act.explain(model)
             seen.clear()
         model(x.clone().requires_grad_()).square().sum().backward()
         handle.remove()
@@ -230,7 +253,7 @@ def test_sequentials_need_no_example_inputs():
     x = torch.randn(3, 2, 5, dtype=torch.float64)
     assert_same(model, original, x)
     assert fusions(model, x) == ["bias gelu", "bias selu"]
-    assert type(model[-1]) is fused_act.nn.Softmax
+    assert "SoftmaxBackward0" not in model(x).grad_fn.name()
 
 
 @each(
@@ -273,7 +296,7 @@ def test_sync_batch_norm_and_subclasses_are_left_alone(x):
     for norm in (nn.SyncBatchNorm(6).eval(), Frozen(6)):
         model, original = converted_pair(nn.Sequential(norm, nn.ReLU()), x)
         assert f"is a {type(norm).__name__}" in fused_act.explain(model)
-        assert fusions(model, x) == []
+        assert fusions(model, x) == ["relu"]
         assert_same(model, original, x)
 
 
@@ -309,7 +332,7 @@ def test_unusual_stock_modules(x):
 
 
 @needs_torchscript
-def test_verification_undoes_what_forward_does(x):
+def test_verification_leaves_no_trace_of_what_forward_does(x):
     class Restless(Net):
         def __init__(self):
             super().__init__()

@@ -3,16 +3,18 @@
 import copy
 from collections import Counter
 
-import pytest
+import accelerate
+import peft
+import timm
 import torch
-from support.models import assert_same, converted_pair, fusions, output_of
+import torchvision
+import transformers
+from support import sweep, zoo
+from support.models import assert_same, converted_pair, fused_calls, fusions, output_of
 from support.table import each, saved_bytes
 from torch import nn
 
 import fused_act
-
-torchvision = pytest.importorskip("torchvision")
-transformers = pytest.importorskip("transformers")
 
 
 @each(
@@ -100,12 +102,79 @@ def test_t5_keeps_its_cast_for_a_wider_output_layer():
     torch.testing.assert_close(model(x), original(x))
 
 
-@each("name", sorted(fused_act.activations._HUGGING_FACE))
-def test_hugging_face_activation_wrappers(name):
-    wrapper, x = getattr(transformers.activations, name), torch.randn(4, 6, dtype=torch.float64)
+@each(
+    "wrapper",
+    [
+        getattr(home, name)
+        for home in (transformers.activations, timm.layers.activations)
+        for name in fused_act.activations._FOREIGN[home.__name__]
+    ],
+)
+def test_other_libraries_activation_modules(wrapper):
+    x = torch.randn(4, 6, dtype=torch.float64)
     model, original = converted_pair(nn.Sequential(nn.Linear(6, 6), wrapper()))
     assert_same(model, original, x, tolerance=1e-8)
     assert len(fusions(model, x)) == 1
+
+
+@each("name", zoo.QUICK)
+def test_public_architectures(name):
+    reach = sweep.compare(name)
+    assert reach.fused_activations == reach.activations > 0
+    assert reach.fused_norms == reach.norms
+
+
+@each("order", ["convert first", "wrap first"])
+def test_swiglu_under_lora(order):
+    def wrapped(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config).double()
+
+    base, tokens = llama(), torch.randint(30, (2, 7))
+    original = wrapped(copy.deepcopy(base))
+    is_first = order == "convert first"
+    model = wrapped(fused_act.convert(base)) if is_first else fused_act.convert(wrapped(base))
+    assert_same(model, original, tokens, tolerance=1e-5)
+    assert fusions(model, tokens) == ["silu gate"] * 2
+
+
+@each("hooked_first", [False, True])
+def test_under_accelerates_hooks(hooked_first):
+    def hook(model):
+        accelerate.hooks.attach_execution_device_hook(model, "cpu")
+
+    model, tokens = llama().double(), torch.randint(30, (2, 7))
+    original = copy.deepcopy(model)
+    for step in (hook, fused_act.convert) if hooked_first else (fused_act.convert, hook):
+        step(model)
+    assert_same(model, original, tokens, tolerance=1e-5)
+    assert fusions(model, tokens) == ["silu gate"] * 2
+    assert fusions(fused_act.revert(model), tokens) == []
+
+
+@each("reentrant", [False, True])
+def test_checkpointing_layers(reentrant):
+    model, original = converted_pair(llama())
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    tokens = torch.randint(30, (2, 7))
+    with fused_calls() as calls:
+        for twin in (model, original):
+            twin(tokens).logits.square().sum().backward()
+    gradients = ([p.grad for p in twin.parameters()] for twin in (model, original))
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+    assert calls == ["silu gate"] * 4
+
+
+def test_frozen_batch_norms():
+    frozen = torchvision.ops.FrozenBatchNorm2d
+    block = torchvision.models.resnet.BasicBlock(4, 4, norm_layer=frozen)
+    for statistic in block.buffers():
+        statistic.uniform_(0.5, 2)
+    model, original = converted_pair(block)
+    x = torch.randn(2, 4, 5, 5, dtype=torch.float64)
+    assert_same(model, original, x)
+    assert fusions(model, x) == ["bias relu", "bias residual relu"]
 
 
 def test_less_is_saved_for_backward():

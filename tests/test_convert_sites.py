@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import random_modules
 from support.models import assert_same, converted_pair, fusions
 from torch import nn
 
@@ -120,7 +121,7 @@ def in_a_loop(self, x, y):
     return x
 
 
-@fuses("relu", explains="the result of self.fc is used elsewhere too")
+@fuses("relu", explains="self.fc, as its result is used elsewhere too")
 def an_intermediate_that_is_used_again(self, x, y):
     hidden = self.fc(x)
     out = F.relu(hidden)
@@ -143,7 +144,7 @@ def an_intermediate_that_a_closure_reads(self, x, y):
     return (lambda: out - hidden)()
 
 
-@fuses("bias relu", explains="the result of self.relu is used elsewhere too")
+@fuses("bias relu", explains="self.relu, as its result is used elsewhere too")
 def an_activation_that_is_used_again(self, x, y):
     hidden = self.relu(self.fc(x))
     gated = hidden * y
@@ -195,7 +196,7 @@ def values_that_a_loop_reads(self, x, y):
     return y
 
 
-@fuses()
+@fuses("relu")
 def a_norm_whose_reader_may_not_run(self, x, y):
     hidden = self.norm(self.fc(x))
     if not self.training:
@@ -240,18 +241,32 @@ def a_cast_that_depends_on_the_dtype(self, x, y):
     return x
 
 
-@fuses(explains="may use its running statistics")
+@fuses("silu", explains="may use its running statistics")
 def a_norm_that_is_called_again_in_between(self, x, y):
     first = self.norm(self.fc(x))
     second = self.norm(y).detach()
     return self.silu(first) - second
 
 
-@fuses(explains="the example inputs do not reach it")
+@fuses()
 def a_branch_that_is_not_taken(self, x, y):
     if self.optional is not None:
         return self.relu(self.fc(x))
     return x - y
+
+
+@fuses("bias squared_relu", "squared_relu")
+def a_squared_relu(self, x, y):
+    return F.relu(self.fc(x)).square() - torch.relu(y) ** 2
+
+
+@fuses("norm relu", "norm residual silu")
+def idle_steps_between(self, x, y):
+    hidden = self.norm(x)
+    if self.optional is not None:
+        hidden = self.optional(hidden)
+    hidden = self.relu(hidden)
+    return self.silu(self.drop(self.norm(hidden)) + y)
 
 
 @fuses("bias relu")
@@ -269,9 +284,10 @@ def inputs():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_site(name):
+@pytest.mark.parametrize("with_examples", [False, True])
+def test_a_site(name, with_examples):
     forward, expected, explanation = CASES[name]
-    model, original = converted_pair(block_with(forward), *inputs())
+    model, original = converted_pair(block_with(forward), *inputs() * with_examples)
     for training in (True, False):
         assert_same(model.train(training), original.train(training), *inputs())
     assert fusions(model, *inputs()) == expected
@@ -294,14 +310,6 @@ def test_attributes_and_branches_stay_live():
         each.scale, each.optional = -3.0, torch.cos
     assert_same(model, original, x, y)
     assert fusions(model, x) == ["bias leaky_relu gain"]
-
-
-def test_without_example_inputs_an_unknown_class_only_has_its_modules_swapped():
-    model, original = converted_pair(block_with(swiglu))
-    assert fusions(model, *inputs()) == []
-    assert type(model.silu) is fused_act.nn.SiLU
-    assert "needs convert with example inputs" in fused_act.explain(model)
-    assert_same(model, original, *inputs())
 
 
 def test_super_and_private_names():
@@ -337,12 +345,16 @@ def test_source_that_cannot_be_trusted_is_left_alone(tmp_path):
         assert_same(model, original, x)
 
 
-def test_a_model_that_does_not_repeat_itself_is_left_alone():
+def test_a_model_that_does_not_repeat_itself_is_fused_unchecked():
     counter = iter(range(100))
 
     def forward(self, x):
         return self.relu(self.fc(x)) - next(counter)
 
     model, _ = converted_pair(block_with(forward), inputs()[0])
-    assert "did not give the same results twice" in fused_act.explain(model)
-    assert fusions(model, inputs()[0]) == []
+    assert "does not give the same results twice" in fused_act.explain(model)
+    assert fusions(model, inputs()[0]) == ["bias relu"]
+
+
+def test_random_sources():
+    assert sum(map(random_modules.compare, range(400))) > 1000

@@ -179,6 +179,13 @@ py::object is_unshared(handle value) {
   return py::bool_(is_held_once && is_writable);
 }
 
+// Token ids say little about the size of what a model makes of them, so integers are never small.
+py::object is_small(handle value, handle elements) {
+  if (!THPVariable_CheckExact(value.ptr())) return py::bool_(false);
+  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+  return py::bool_(tensor.is_floating_point() && tensor.numel() < elements.cast<int64_t>());
+}
+
 template <class S>
 py::dict polynomials() {
   const auto terms = [](const auto& polynomial) {
@@ -222,6 +229,7 @@ PYBIND11_MODULE(_C, m) {
                                        fast_method<normalize>("batch_norm_act"),
                                        fast_method<all_ordinary>("is_ordinary"),
                                        fast_method<is_unshared>("is_unshared"),
+                                       fast_method<is_small>("is_small"),
                                        {}};
   if (PyModule_AddFunctions(m.ptr(), fast_methods) != 0) throw py::error_already_set();
   m.attr("KERNEL_IDS") = kernel_ids = py::dict().release();

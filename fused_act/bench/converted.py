@@ -1,13 +1,8 @@
 """Patterns as a model would spell them, for timing `convert` by itself."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from ..conversion import convert
-from ..conversion.converted import conversion_of
 
 
 class ResidualReLU(nn.Module):
@@ -41,14 +36,3 @@ class GatedTanh(nn.Module):
 class SwiGLU(nn.Module):
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return F.silu(x) * gate
-
-
-def lazily(model: nn.Module) -> Callable[..., Tensor]:
-    """Converts `model` at the first call, whose arguments are its example."""
-
-    def call(*arguments: Tensor) -> Tensor:
-        if conversion_of(model) is None:
-            convert(model, *(argument.detach() for argument in arguments))
-        return model(*arguments)
-
-    return call

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import autograd, functional, nn, stylegan
+from ..conversion import convert
 from . import converted
 
 Function = Callable[..., Tensor]
@@ -62,8 +63,8 @@ def _add_bias(x: Tensor, bias: Tensor) -> Tensor:
 
 
 def _by_channel(model: torch.nn.Module) -> Function:
-    call = converted.lazily(model)
-    return lambda x, bias: call(x, _along_channels(bias, x))
+    convert(model)
+    return lambda x, bias: model(x, _along_channels(bias, x))
 
 
 def _bias_act(activation: str | torch.nn.Module, **keywords: float) -> Function:
@@ -128,7 +129,7 @@ PATTERNS: dict[str, Pattern] = {
         lambda x, residual: (x + residual).relu_(),
         {
             "functional": lambda x, residual: functional.relu(x, residual=residual),
-            "convert": converted.lazily(converted.ResidualReLU()),
+            "convert": convert(converted.ResidualReLU()),
         },
         *((3, 2), 1, ("same",)),
     ),
@@ -178,7 +179,7 @@ PATTERNS: dict[str, Pattern] = {
     "gated_tanh": Pattern(
         "fused",
         lambda x, gate: torch.tanh(x) * torch.sigmoid(gate),
-        {"functional": functional.gated_tanh, "convert": converted.lazily(converted.GatedTanh())},
+        {"functional": functional.gated_tanh, "convert": convert(converted.GatedTanh())},
         *((3, 5), 0, ("same",)),
     ),
     "swiglu": Pattern(
@@ -186,7 +187,7 @@ PATTERNS: dict[str, Pattern] = {
         lambda x, gate: F.silu(x) * gate,
         {
             "functional": lambda x, gate: functional.silu(x, gate=gate),
-            "convert": converted.lazily(converted.SwiGLU()),
+            "convert": convert(converted.SwiGLU()),
         },
         *((3, 5), 0, ("same",)),
     ),

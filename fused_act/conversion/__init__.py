@@ -1,14 +1,23 @@
 """Fuses the activations of a whole model with their neighbours.
 
-operations    which modules and functions play which role in a chain
+Analysis, which runs none of the model's code:
+
+operations    which modules and functions play which role in a chain, while `stock` vouches for them
 sites         grows a chain around an activation, and finds the chains in a Sequential
-methods       finds them in a method's source, with the help of `flow` and `names`
-rewriting     compiles a method again, with each step of a chain going through a link
-links         defers those steps at run time, in a `pending` value that makes the fused call
-converted     attaches all that to one module, through copies and pickles
-verification  checks a conversion against the model's own results
+methods       finds them in a function's `source`, with the help of `flow` and `names`
+routines      chooses the methods and helper functions to search
+
+Run time:
+
+rewriting     compiles a function again, with each step of a chain going through a link
+links         defers those steps, in a `pending` value that makes the fused call
+watchers      says when hooks, modes or tracers need the original steps; `dropout` keeps its masks
+converted     gives a module a subclass with those functions, through copies and pickles
+
+On a `sandbox` copy, `verification` checks a conversion, and `explanation` reports on one.
 """
 
-from .api import convert, explain, revert
+from .api import convert, revert
+from .explanation import explain
 
 __all__ = ["convert", "explain", "revert"]

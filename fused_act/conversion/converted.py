@@ -1,241 +1,245 @@
-"""One module's conversion, kept in its instance attributes. Its class is never touched."""
+"""Attaches a conversion to a module, as a generated subclass with the rewritten methods.
 
-import ast
-import copy
+The instance gains nothing, so it has no cycle, and a copy of any kind runs its own weights.
+"""
+
+import abc
 import copyreg
-import functools
-from collections.abc import Callable, Collection, Iterator
+import math
+import weakref
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import parametrize
 
-from ..extension import native
+from ..nn import DROP_INS
 from .links import Link
-from .methods import MethodSites
-from .pending import force
-from .rewriting import Source, Unreadable
-from .sites import SequentialSites, Site
+from .rewriting import Program, rewritten
+from .routines import growth, routines
+from .sites import Site
 
-FORMAT_VERSION = 1
-_ATTRIBUTE = "_fused_act"
+FORMAT_VERSION = 2
 
 
-class Plan(NamedTuple):
-    """The sites of one method. It refers to no module once compiled."""
+class Conversion(NamedTuple):
+    """What `convert` decided for the modules of one generated class."""
 
-    method: str
-    sites: list[Site]
-    source: Source | None
-    problem: str | None = None
-    delegations: tuple[ast.Call, ...] = ()
-    """Its calls to `Sequential.forward` through `super`."""
-
-
-def plans(module: nn.Module) -> Iterator[Plan]:
-    """For `forward`, and for the module's own methods that it calls."""
-    names = ["forward"]
-    for name in names:
-        function = getattr(type(module), name)
-        if function is nn.Sequential.forward:
-            assert isinstance(module, nn.Sequential)
-            yield Plan(name, SequentialSites(module).sites, None)
-            continue
-        try:
-            source = Source(function)
-        except Unreadable as reason:
-            yield Plan(name, [], None, str(reason))
-            continue
-        namespace = source.namespace(module)
-        for node in ast.walk(source.tree):
-            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-                is_own = namespace.get(node.value.id) is module and not hasattr(
-                    nn.Module, node.attr
-                )
-                if is_own and node.attr not in names and _is_method(type(module), node.attr):
-                    names.append(node.attr)
-        sites = MethodSites(source.tree, namespace).sites
-        delegations = tuple(_calls_to_sequential(module, name, source, namespace))
-        if delegations and isinstance(module, nn.Sequential):
-            sites += SequentialSites(module).sites
-        yield Plan(name, sites, source, None, delegations)
+    original: type
+    programs: tuple[Program, ...]
+    refused: tuple[tuple[str, str], ...] = ()
+    """The reason for each site that a check turned down, by key, by method, or "*" for all."""
+    unchecked: str | None = None
+    """Why the example inputs could not be run."""
 
 
-def _calls_to_sequential(
-    module: nn.Module, method: str, source: Source, namespace: dict[str, Any]
-) -> Iterator[ast.Call]:
-    owner = namespace.get("__class__")
-    if not (isinstance(owner, type) and isinstance(module, owner) and method == "forward"):
-        return
-    if getattr(super(owner, module).forward, "__func__", None) is nn.Sequential.forward:  # type: ignore[arg-type]
-        spellings = ("super().forward", f"super({owner.__name__}, self).forward")
-        for node in ast.walk(source.tree):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in spellings:
-                yield node
+def is_refused(refused: dict[str, str], site: Site) -> str | None:
+    return refused.get(site.key) or refused.get(site.key.partition(":")[0]) or refused.get("*")
 
 
-def _is_method(kind: type, name: str) -> bool:
-    definitions = (vars(base)[name] for base in kind.__mro__ if name in vars(base))
-    return isinstance(next(definitions, None), type(_is_method))
-
-
-def _run_sequential(links: tuple[Link | None, ...], container: nn.Sequential, input: Any) -> Any:
-    if len(container._modules) != len(links):
-        return nn.Sequential.forward(container, input)
-    for link, module in zip(links, container._modules.values(), strict=False):
-        input = module(input) if link is None else link.call(module, input)
-    return force(input)
-
-
-class _Compiled(NamedTuple):
-    original: Any
-    function: Callable[..., Any]
-
-
-class Conversion:
-    """What `convert` decided for one module. Shallow copies and replicas share it."""
-
-    def __init__(self) -> None:
-        self.accepted: dict[str, list[str]] = {}
-        """The keys of the fused sites, by method."""
-        self.refused: dict[str, str] = {}
-        """The reason for each site that verification turned down or never saw."""
-        self.swapped: list[str] = []
-        """The children that were replaced by our subclass of their class."""
-        self.originals: dict[str, nn.Module] = {}
-        self.wrap_link: Callable[[str, Link], Link] | None = None
-        """Lets verification watch each site's links."""
-        self._compiled: dict[str, _Compiled] = {}
-
-    def compiled(self, module: nn.Module, method: str) -> _Compiled:
-        """Made on first use, since a module's children are not there yet while it is unpickled."""
-        if method not in self._compiled:
-            found = {plan.method: plan for plan in plans(module)}
-            for name, keys in self.accepted.items():
-                self._compiled[name] = self._compile(module, name, found.get(name), keys)
-        return self._compiled[method]
-
-    def _compile(
-        self, module: nn.Module, name: str, plan: Plan | None, keys: Collection[str]
-    ) -> _Compiled:
-        original = getattr(type(module), name)
-        links = {
-            node: self.wrap_link(site.key, link) if self.wrap_link else link
-            for site in (plan.sites if plan else ())
-            if site.key in keys
-            for node, link in site.links.items()
-        }
-        if plan is None or not links:
-            return _Compiled(None, original)
-        by_index = tuple(links.pop(index, None) for index in range(len(module._modules)))
-        run_sequential = functools.partial(_run_sequential, by_index)
-        if plan.source is None:
-            return _Compiled(original, run_sequential)
-        delegations = dict.fromkeys(plan.delegations, run_sequential)
-        return _Compiled(original, plan.source.rewritten({**links, **delegations}))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load, (FORMAT_VERSION, self.accepted, self.refused, self.swapped)
-
-
-def load(
-    version: int, accepted: dict[str, list[str]], refused: dict[str, str], swapped: list[str]
+def plan(
+    module: nn.Module,
+    refused: dict[str, str],
+    unchecked: str | None = None,
+    wrap: Callable[[Site, Link], Link] = lambda site, link: link,
+    fuses_any_size: bool = False,
 ) -> Conversion:
-    """Pickles name this function and `rebuild`."""
-    if version > FORMAT_VERSION:
-        raise ValueError(f"this model was converted by a newer fused_act (format {version})")
-    conversion = Conversion()
-    conversion.accepted, conversion.refused, conversion.swapped = accepted, refused, swapped
-    return conversion
+    """For the module as it is now."""
+    original = original_class(module)
+    found = list(routines(module, original))
+    grows = growth(module) if found and not fuses_any_size else math.inf
 
+    def link_for(site: Site, link: Link) -> Link | None:
+        return None if is_refused(refused, site) else wrap(site, link)
 
-def rebuild(kind: type[nn.Module], conversion: Conversion) -> nn.Module:
-    module = copyreg.__newobj__(kind)  # type: ignore[attr-defined]
-    attach(module, conversion)
-    return module
-
-
-class FusedMethod:
-    """Stands in a module's instance dictionary, in front of the method of its class."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.__self__ = module
-        self.__name__ = name
-
-    @property
-    def __wrapped__(self) -> Any:
-        """Gives `inspect` the method's own signature."""
-        return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
-
-    @property
-    def __code__(self) -> Any:
-        return self.__wrapped__.__code__
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.__self__
-        own = getattr(type(module), self.__name__)
-        # Compilers do their own fusing, and tracers must record standard operators.
-        if not is_dynamo_compiling() and native is not None and native.is_ordinary():
-            conversion = module.__dict__.get(_ATTRIBUTE)
-            if conversion is not None and self.__name__ in conversion.accepted:
-                original, function = conversion.compiled(module, self.__name__)
-                if original is own:
-                    return function(module, *args, **kwargs)
-        return own(module, *args, **kwargs)
-
-
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """Has `copy` and `pickle` bind the methods to the new module."""
-    state = {
-        name: value for name, value in module.__getstate__().items() if not _is_ours(name, value)
-    }
-    return rebuild, (type(module), module.__dict__[_ATTRIBUTE]), state
-
-
-def _replicate(module: nn.Module) -> nn.Module:
-    replica = type(module)._replicate_for_data_parallel(module)
-    attach(replica, module.__dict__[_ATTRIBUTE])
-    return replica
-
-
-def _for_torchscript(module: nn.Module) -> nn.Module:
-    """TorchScript reads the class's own source, and rebinds the children of what it is given."""
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
-    detach(twin)
-    return twin
-
-
-_PROTOCOLS: dict[str, Callable[..., Any]] = {
-    "__reduce_ex__": _reduce,
-    "__prepare_scriptable__": _for_torchscript,
-    "_replicate_for_data_parallel": _replicate,
-}
-
-
-def _is_ours(name: str, value: Any) -> bool:
-    return (
-        name == _ATTRIBUTE
-        or name in _PROTOCOLS
-        or (isinstance(value, FusedMethod) and value.__name__ == name)
-    )
+    programs = tuple(filter(None, (routine.program(link_for, grows) for routine in found)))
+    return Conversion(original, programs, tuple(refused.items()), unchecked if programs else None)
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:
-    return module.__dict__.get(_ATTRIBUTE)
+    return getattr(type(module), "_fused_act", None)
 
 
-def attach(module: nn.Module, conversion: Conversion) -> None:
-    attributes = module.__dict__
-    attributes[_ATTRIBUTE] = conversion
-    for name in conversion.accepted:
-        if name not in attributes or _is_ours(name, attributes[name]):
-            attributes[name] = FusedMethod(module, name)
-    for name, function in _PROTOCOLS.items():
-        attributes[name] = functools.partial(function, module)
+def original_class(module: nn.Module) -> type:
+    """`parametrize` expects its own subclass to stay the outermost."""
+    conversion = conversion_of(module)
+    if conversion is not None:
+        return conversion.original
+    return type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
 
 
-def detach(module: nn.Module) -> None:
-    for name, value in list(module.__dict__.items()):
-        if _is_ours(name, value):
-            del module.__dict__[name]
+def attach(module: nn.Module, conversion: Conversion | None) -> None:
+    """In place of any that the module has. An empty one leaves it its original class."""
+    original = original_class(module)
+    old = next(
+        kind for kind in type(module).__mro__ if kind is original or "_fused_act" in vars(kind)
+    )
+    is_empty = conversion is None or not (conversion.programs or conversion.refused)
+    new = original if conversion is None or is_empty else _generated(conversion)
+    if new is old:
+        return
+    # accelerate's hooks, among others, keep a bound method and call that.
+    held = {
+        key: name
+        for key, value in vars(module).items()
+        if type(value) is MethodType and value.__self__ is module
+        for name in _rewritten_names(old, new)
+        if value.__func__ in (getattr(original, name, None), _function(old, module, name))
+    }
+    object.__setattr__(module, "__class__", _rebased(type(module), old, new))
+    vars(module).update(
+        {key: MethodType(_function(new, module, name), module) for key, name in held.items()}
+    )
+
+
+def _rewritten_names(*kinds: type) -> set[str]:
+    return {name for kind in kinds for name, value in vars(kind).items() if type(value) is _Method}
+
+
+def _function(kind: type, module: nn.Module, name: str) -> Any:
+    method = vars(kind).get(name)
+    return method.__get__(module).__func__ if type(method) is _Method else getattr(kind, name)
+
+
+def _rebased(kind: Any, old: type, new: type) -> type:
+    """`fully_shard` and `parametrize` put subclasses of their own over ours."""
+    if kind is old:
+        return new
+    if not issubclass(kind, old):
+        return kind
+    return type(kind)(
+        kind.__name__, tuple(_rebased(base, old, new) for base in kind.__bases__), {**vars(kind)}
+    )
+
+
+class _Method:
+    """On a module it is the rewritten method, and on the class the original function."""
+
+    def __init__(self, original: type, program: Program) -> None:
+        self.owner, self.name, self.rewritten = original, program.name, rewritten(program)
+
+    def __set_name__(self, generated: Any, name: str) -> None:
+        self.generated = generated
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
+        current, ours = getattr(self.owner, self.name), self.rewritten
+        if module is None:
+            return current
+        if (
+            not is_dynamo_compiling()
+            and current is ours.original
+            and ours.inner.__code__ is ours.code
+        ):
+            return MethodType(ours.fused, module)
+        return getattr(super(self.generated, module), self.name)
+
+
+class Converted(nn.Module):
+    """A base of every generated class."""
+
+    _fused_act: Conversion
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        if Converted not in cls.__bases__:  # A registry of subclasses must not learn of ours.
+            super().__init_subclass__(**keywords)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles cannot name the generated class."""
+        reduced: Any = super().__reduce_ex__(max(protocol, 2))
+        function, arguments, *rest = reduced
+        if function is not copyreg.__newobj__ or Converted not in type(self).__bases__:  # type: ignore[attr-defined]
+            return function, arguments, *rest
+        conversion = self._fused_act
+        stored = _Stored(dict(conversion.refused), generated=type(self))
+        return rebuild, (conversion.original, stored, *arguments[1:]), *rest
+
+
+_classes: weakref.WeakValueDictionary[Conversion, type] = weakref.WeakValueDictionary()
+
+
+def _generated(conversion: Conversion) -> type:
+    kind = _classes.get(conversion)
+    if kind is None:
+        methods = {
+            program.name: _Method(conversion.original, program) for program in conversion.programs
+        }
+        kind = _classes[conversion] = _subclass(conversion, methods)
+    return kind
+
+
+def _subclass(conversion: Conversion, members: dict[str, Any]) -> type:
+    """Under the original's name, and without a word to a metaclass that may keep a registry."""
+    original = conversion.original
+    names = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
+    create = abc.ABCMeta.__new__ if isinstance(original, abc.ABCMeta) else type.__new__
+    namespace = {**names, **members, "_fused_act": conversion}
+    bases = (Converted, original) if _is_laid_out_as_a_module(original) else (original, Converted)
+    return create(type(original), original.__name__, bases, namespace)
+
+
+def _is_laid_out_as_a_module(kind: Any) -> bool:
+    """Python compares the first bases of two classes, before it lets an instance change class."""
+    return kind is object or (kind.__dictoffset__ != 0 and _is_laid_out_as_a_module(kind.__base__))
+
+
+class _Stored:
+    """What a pickle keeps of a conversion. The sites themselves are found again."""
+
+    def __init__(
+        self, refused: dict[str, str], swapped: tuple[str, ...] = (), generated: type | None = None
+    ) -> None:
+        self.refused, self.swapped, self.generated = refused, swapped, generated
+
+    def __deepcopy__(self, memo: Any) -> "_Stored":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (FORMAT_VERSION, self.refused)
+
+
+def load(version: int, *fields: Any) -> _Stored:
+    """Pickles name this function, `rebuild` and `FusedMethod`."""
+    if version > FORMAT_VERSION:
+        raise ValueError(f"this model was converted by a newer fused_act (format {version})")
+    if version > 1:
+        return _Stored(*fields)
+    # Format 1 numbered a method's sites, so a site that differed now stands for its method.
+    _accepted, refused, swapped = fields
+    differing = {key.partition("#")[0]: why for key, why in refused.items() if "reach" not in why}
+    return _Stored(differing, tuple(swapped))
+
+
+def rebuild(kind: type, stored: _Stored, *arguments: Any) -> nn.Module:
+    if stored.generated is not None:
+        return copyreg.__newobj__(stored.generated, *arguments)  # type: ignore[attr-defined]
+
+    def convert_once_whole(module: nn.Module, state: Any) -> None:
+        object.__setattr__(module, "__class__", kind)
+        module.__setstate__(state)
+        _restore_format_1(module, stored.swapped)
+        attach(module, plan(module, stored.refused))
+
+    loading = _subclass(Conversion(kind, ()), {"__setstate__": convert_once_whole})
+    return copyreg.__newobj__(loading, *arguments)  # type: ignore[attr-defined]
+
+
+class FusedMethod:
+    """A converted method that a model of format 1 also kept under another name."""
+
+    __self__: nn.Module
+    __name__: str
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _function(type(self.__self__), self.__self__, self.__name__)(
+            self.__self__, *args, **kwargs
+        )
+
+
+def _restore_format_1(module: nn.Module, swapped: tuple[str, ...]) -> None:
+    """It put our drop-ins in the place of torch's activation modules."""
+    torchs = {ours: theirs for theirs, ours in DROP_INS.items()}
+    for child in map(module._modules.get, swapped):
+        if type(child) in torchs:
+            child.__class__ = torchs[type(child)]  # type: ignore[index]

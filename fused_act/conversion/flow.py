@@ -75,6 +75,19 @@ def _only_assigns(statement: ast.stmt) -> bool:
     return _assigned_name(statement) is not None
 
 
+def optional_step(statement: ast.AST) -> ast.Assign | None:
+    """The assignment of `if condition: x = step(x)`, where nothing else reads x."""
+    if not isinstance(statement, ast.If) or statement.orelse or len(statement.body) != 1:
+        return None
+    assignment, target = statement.body[0], _assigned_name(statement.body[0])
+    if not (
+        target and isinstance(assignment, ast.Assign) and isinstance(assignment.value, ast.Call)
+    ):
+        return None
+    reads = _reads(statement, target.id)
+    return assignment if len(reads) == 1 and reads == assignment.value.args[:1] else None
+
+
 class Flow:
     def __init__(self, function: ast.FunctionDef) -> None:
         self.function = function
@@ -124,6 +137,11 @@ class Flow:
     def _statement(self, node: ast.AST) -> ast.stmt:
         return next(n for n in (node, *self.ancestors(node)) if isinstance(n, ast.stmt))
 
+    def is_optional(self, step: ast.AST) -> bool:
+        """If it is skipped, its input goes wherever its value would have."""
+        assignment = optional_step(self.parent[self._statement(step)])
+        return assignment is not None and assignment.value is step
+
     def _always_runs(self, node: ast.AST) -> bool:
         """Once each time its statement does, and where no handler could see a half-made chain."""
         if self.in_nested_scope(node) or not isinstance(self._statement(node), _SIMPLE):
@@ -149,16 +167,20 @@ class Flow:
             self._use[step] = step
         if not is_whole or target is None or target.id in self._shared:
             return
-        following = self._following(statement)
+        following = self._following(self.parent[statement] if self.is_optional(step) else statement)
         reader = next((s for s in following if _mentions(s, target.id)), None)
         reads = _reads(reader, target.id) if reader else []
         if reader is None or not reads:
             return
+        between = following[: following.index(reader)]
+        optional = optional_step(reader)
+        if optional is not None and _mentions(optional.targets[0], target.id):
+            reader = optional
         if len(reads) > 1 or self._is_read_after(reader, target.id):
             self.used_elsewhere.update(dict.fromkeys(reads, step))
             return
         is_direct = self._statement(reads[0]) is reader and self._always_runs(reads[0])
-        if is_direct and all(map(_only_assigns, following[: following.index(reader)])):
+        if is_direct and all(map(_only_assigns, between)):
             self._use[step] = reads[0]
 
     def _is_read_after(self, statement: ast.stmt, name: str) -> bool:

@@ -8,6 +8,7 @@ On a small layer each Python call here costs about 1% of the step, so there are 
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,15 +18,16 @@ from torch import Tensor, nn
 from torch._prims_common import make_contiguous_strides_for
 from torch.nn.modules import module as modules
 
+from ..activations import NAMED
 from ..extension import native
-from .operations import LAYERS, NORMS, Role, read_step
+from .dropout import OurMasks, dropout
+from .operations import Role, read_step
 from .pending import Pending, force
-from .watchers import announce_passing_over, is_private
+from .watchers import announce_passing_over, checkpoint_verdicts, hidden_from_modes, is_private
 
 _DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 _NUMBERS = (float, int)
 _contiguous_strides = functools.lru_cache(1024)(make_contiguous_strides_for)
-_NORM_DIMENSIONS = dict(zip(NORMS, ((2, 3), (4,), (5,)), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +35,16 @@ class Link:
     role: ClassVar[Role]
     position: int = 0
     """Which argument is the chain's value."""
+    is_first: bool = False
     is_last: bool = False
     exposed: bool = False
     """Code that may change tensors runs before the next step."""
     keeps_bias: bool = False
     """For a layer whose bias the next step could not take."""
+    takes_only_a_bias: bool = False
+    """For an addition whose residual backward would have to keep."""
+    fewest_elements: int = 0
+    """For a lone activation, which gains less on a small tensor than its link costs."""
     callee: Any = None
     """For operators and methods, whose source has no expression for it."""
     start: Callable[[Tensor, bool], Pending] = Pending
@@ -46,27 +53,38 @@ class Link:
         return self.call(self.callee, *args, **kwargs)
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        pending = self.absorb(callee, args, kwargs)
+        is_eager = native.is_ordinary()
+        is_unseen = is_eager and (not isinstance(callee, nn.Module) or is_private(callee))
+        if (verdicts := checkpoint_verdicts()) is not None:
+            is_unseen = verdicts.setdefault((id(self), id(callee)), is_unseen)
+            if is_unseen and not is_eager:
+                with hidden_from_modes():
+                    return self._finish(self.absorb(callee, args, kwargs), callee, args, kwargs)
+        pending = self.absorb(callee, args, kwargs) if is_unseen else None
+        return self._finish(pending, callee, args, kwargs)
+
+    def _finish(self, pending: Pending | None, callee: Any, args: Any, kwargs: Any) -> Any:
         if pending is None:
-            return callee(*map(force, args), **kwargs)
+            return self.call_alone(callee, [*map(force, args)], kwargs)
         if self.is_last or pending.overwrites:
             return pending.force()
         if self.exposed and pending.borrows:
             return self.start(pending.force(), True)
         return pending
 
+    def call_alone(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return callee(*args, **kwargs)
+
     def absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
         """None, with nothing changed, if the step cannot be part of the chain."""
-        step = read_step(self.role, callee, args[:1] if self.position else args[1:], kwargs)
-        if step is None or (isinstance(callee, nn.Module) and not is_private(callee)):
-            return None
-        setting, in_place = step
-        if in_place and self.position != 0:
-            return None
         value = args[self.position]
         pending = value if isinstance(value, Pending) else self._start_at(value)
         if pending is None:
             return None
+        step = read_step(self.role, callee, args[:1] if self.position else args[1:], kwargs)
+        if step is None or (step[1] and self.position != 0):
+            return None
+        setting, in_place = step
         # Others can see a write to a tensor that the chain did not make.
         visible = in_place and not pending.owned and pending.is_untouched
         return pending if self._take(pending, callee, setting, visible) else None
@@ -75,7 +93,8 @@ class Link:
         raise NotImplementedError
 
     def _start_at(self, value: Any) -> Pending | None:
-        return self.start(value, False) if _suits_kernels(value) else None
+        pays = _suits_kernels(value) and value.numel() >= self.fewest_elements
+        return self.start(value, False) if pays else None
 
     def _fits(self, x: Tensor, other: Any) -> bool:
         """Whether torch's result would have `x`'s shape, dtype and strides."""
@@ -88,65 +107,60 @@ class _LayerLink(Link):
     role = Role.LAYER
 
     def absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
-        kind = LAYERS.get(type(callee))
-        if kind is None or not is_private(callee):
-            return None
-        x, attributes, own = args[0], callee.__dict__, callee._parameters
-        is_shadowed = "weight" in attributes or "bias" in attributes
-        if "weight" in own and "bias" in own and not is_shadowed:
-            weight, bias = own["weight"], own["bias"]  # Module.__getattr__ is slow.
-        else:
-            weight, bias = callee.weight, callee.bias
-        if x is None or not native.is_ordinary(x, weight, bias) or x.dtype not in _DTYPES:
+        step = read_step(self.role, callee, args[1:], kwargs)
+        if step is None or not (
+            _suits_kernels(args[0]) and native.is_ordinary(*callee._parameters.values())
+        ):
             return None
         if modules._global_forward_hooks:
             announce_passing_over(callee)
-        if bias is None or self.keeps_bias or bias.shape != (getattr(callee, kind.width),):
-            return self.start(callee.forward(x), True)
-        # A GEMM adds its bias for nothing. Moving it only spares the pass that sums its gradient.
-        if type(callee) is nn.Linear and not (bias.requires_grad and torch.is_grad_enabled()):
-            return self.start(callee.forward(x), True)
-        pending = self.start(kind.without_bias(callee, x, weight), True)
-        pending.bias, pending.bias_dim = bias, kind.bias_dim
-        return pending
+        unbiased = None if self.keeps_bias else step[0](callee, args[0])
+        if unbiased is not None:
+            pending = self.start(unbiased[0], True)
+            pending.bias, pending.bias_dim = unbiased[1:]
+            return pending
+        return self.start(callee.forward(args[0]), True)
+
+    def call_alone(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Any module's result can start a chain as its own, if nothing else refers to it."""
+        output, unshared = callee(*args, **kwargs), object()
+        is_ours = sys.getrefcount(output) == sys.getrefcount(unshared) and native.is_unshared(
+            output
+        )
+        if (verdicts := checkpoint_verdicts()) is not None:
+            is_ours = verdicts.setdefault((id(self), id(callee), "owns"), is_ours) and is_ours
+        return self.start(output, True) if is_ours else output
 
 
 class _NormLink(Link):
     role = Role.NORM
 
-    def absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
-        dimensions = _NORM_DIMENSIONS.get(type(callee))
-        if dimensions is None or not is_private(callee):
-            return None
-        pending = args[0] if isinstance(args[0], Pending) else self._start_at(args[0])
-        if pending is None or pending.bias is not None:
-            return None
+    def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
         x = pending.input
-        if x.dim() not in dimensions:
-            return None
+        if not pending.is_untouched or x.dim() not in setting.dimensions:
+            return False
         # For other layouts, torch's output would not have the input's strides.
         if x.is_contiguous():
             if x.stride() != _contiguous_strides(x.shape):
-                return None
+                return False
         elif x.dim() < 4 or not x.movedim(1, -1).is_contiguous():
-            return None
+            return False
         if modules._global_forward_hooks:
             announce_passing_over(callee)
-        pending.norm = callee
-        return pending
+        pending.norm = setting
+        return True
 
 
 class _AddLink(Link):
     role = Role.ADD
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
-        if visible:
-            return False
         x, other = pending.input, setting
-        is_bias = _suits_kernels(other) and other.shape == x.shape[-1:] != x.shape
-        if is_bias and pending.is_untouched and _is_like(x, other) and x.is_contiguous():
-            pending.bias = other
-        elif self._fits(x, other):
+        if visible or not (_suits_kernels(other) and _is_like(x, other)):
+            return False
+        if pending.is_untouched and (dim := _bias_dim(x, other)) is not None:
+            pending.bias, pending.bias_dim = other if other.dim() == 1 else other.flatten(), dim
+        elif not self.takes_only_a_bias and self._fits(x, other):
             pending.residual = other
         else:
             return False
@@ -162,6 +176,17 @@ class _ActivationLink(Link):
         if not has_numbers or pending.activation is not None:
             return False
         pending.activation, pending.callee, pending.overwrites = setting, callee, visible
+        return True
+
+
+class _SquareLink(Link):
+    role = Role.SQUARE
+
+    def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
+        is_square = isinstance(setting, _NUMBERS) and setting == 2
+        if not is_square or pending.activation != NAMED["relu"] or pending.has_tail:
+            return False
+        pending.activation = NAMED["squared_relu"]
         return True
 
 
@@ -202,9 +227,36 @@ class _DropoutLink(Link):
     role = Role.DROPOUT
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
-        if not (pending.takes_a_tail and isinstance(setting, _NUMBERS) and 0 <= setting <= 1):
-            return False
-        pending.dropout = setting
+        if pending.takes_a_tail:
+            pending.dropout = setting
+        return pending.takes_a_tail
+
+    def call_alone(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        step = read_step(self.role, callee, args[1:], kwargs)
+        if step is None or step[0] == 0:
+            return callee(*args, **kwargs)
+        if not isinstance(callee, nn.Module):
+            return dropout(*args, **kwargs)
+        with OurMasks():
+            return callee(*args)
+
+
+class _IdleLink(Link):
+    role = Role.IDLE
+
+    def absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
+        if not isinstance(args[0], Pending):
+            return None
+        step = read_step(self.role, callee, args[1:], kwargs)
+        step = step or read_step(Role.DROPOUT, callee, args[1:], kwargs)
+        return args[0] if step is not None and step[0] == 0 else None
+
+
+class _WholeLink(Link):
+    role = Role.WHOLE
+
+    def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
+        pending.whole = setting
         return True
 
 
@@ -217,3 +269,13 @@ def _suits_kernels(value: Any) -> bool:
 
 def _is_like(x: Tensor, other: Tensor) -> bool:
     return other.dtype == x.dtype and other.device == x.device
+
+
+def _bias_dim(x: Tensor, other: Tensor) -> int | None:
+    """The one dimension that `other` runs along, if their sum would have `x`'s strides."""
+    dims = [dim for dim in range(-other.dim(), 0) if other.size(dim) != 1]
+    if len(dims) != 1 or other.dim() > x.dim() or other.shape == x.shape:
+        return None
+    is_channels_last = x.dim() > 3 and 1 not in x.shape and x.movedim(1, -1).is_contiguous()
+    is_dense = is_channels_last or x.is_contiguous()
+    return dims[0] if is_dense and other.size(dims[0]) == x.size(dims[0]) else None

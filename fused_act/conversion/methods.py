@@ -1,52 +1,56 @@
-"""Finds the sites in a method's source."""
+"""Finds the sites in a function's source."""
 
 import ast
 import operator
+from collections import Counter
 from typing import Any
 
 from torch import nn
 
-from ..activations import MODULES, NAMED
 from .flow import Flow, Step, is_step, operands
-from .links import LINKS
 from .names import UNKNOWN, Names
-from .operations import Method, Role, spelling_of
-from .sites import Found, Grammar, Site, activation_of
+from .operations import ANCHORS, Method, Role, operation_of, role_of
+from .sites import Found, Grammar, Site, activation_of, is_anchor
 
-_OPERATORS = {ast.Add: (operator.add, operator.iadd), ast.Mult: (operator.mul, operator.imul)}
+_OPERATORS = {
+    ast.Add: ("+", operator.add, operator.iadd),
+    ast.Mult: ("*", operator.mul, operator.imul),
+    ast.Pow: ("**", operator.pow, None),
+}
 _HARMLESS_METHODS = ("size", "dim", "chunk", "split", "view", "reshape", "transpose", "permute")
 
 
 class MethodSites(Grammar):
-    """The sites in one method. `namespace` holds its globals, and the module as `self`."""
+    """The sites in one function."""
 
-    def __init__(self, function: ast.FunctionDef, namespace: dict[str, Any]) -> None:
+    def __init__(self, flow: Flow, names: Names) -> None:
         super().__init__()
-        self._flow = Flow(function)
-        self._names = Names(function, namespace)
-        steps = [self._describe(node) for node in self._flow.order if is_step(node)]
-        anchors = [
-            step
-            for step in steps
-            if step and step.role is Role.ACTIVATION and activation_of(step) != NAMED["identity"]
-            if not self._flow.in_nested_scope(step.node)
-        ]
+        self._flow, self._names = flow, names
+        steps = (self._describe(node) for node in flow.order if is_step(node))
+        anchors, seen = [], Counter[str]()
+        for step in steps:
+            if step and is_anchor(step):
+                seen[step.label] += 1
+                anchors.append((step, f"{flow.function.name}: {step.label} #{seen[step.label]}"))
         # A sigmoid may turn out to be another activation's gate, so the others choose first.
-        for index, anchor in sorted(enumerate(anchors), key=lambda pair: _is_sigmoid(pair[1])):
+        for anchor, key in sorted(anchors, key=lambda pair: _is_sigmoid(pair[0])):
             if anchor.node not in self.claimed:
-                self._link(self.grow(anchor, f"{function.name}#{index + 1}"))
-        self.sites.sort(key=lambda site: int(site.key.rpartition("#")[2]))
+                self._link(self.grow(anchor, key, self._callees(anchor)))
+        self.sites.sort(key=lambda site: flow.time[site.anchor.node])
+
+    def _callees(self, anchor: Found) -> list[Any]:
+        possible = self._names.alternatives(anchor.node.func) if anchor.is_spelled_out else []
+        return [each for each in possible if role_of(each) is anchor.role] or [anchor.callee]
 
     def _describe(self, node: Step, position: int = 0) -> Found | None:
         if not isinstance(node, ast.Call):
             is_augmented = isinstance(node, ast.AugAssign)
-            if type(node.op) not in _OPERATORS or (
-                is_augmented and not isinstance(operands(node)[0], ast.Name)
-            ):
+            symbol, *callees = _OPERATORS.get(type(node.op), ("", None, None))
+            callee: Any = callees[is_augmented]
+            if callee is None or (is_augmented and not isinstance(operands(node)[0], ast.Name)):
                 return None
-            symbol = "+" if isinstance(node.op, ast.Add) else "*"
             label = f"{symbol} {_short(operands(node)[1 - position])}"
-            return Found(node, label, _OPERATORS[type(node.op)][is_augmented], position, False)
+            return Found(node, label, callee, role_of(callee), position, False)
         if any(isinstance(arg, ast.Starred) for arg in node.args) or any(
             k.arg is None for k in node.keywords
         ):
@@ -55,13 +59,15 @@ class MethodSites(Grammar):
         if callee is UNKNOWN and isinstance(node.func, ast.Attribute):
             method = Method(node.func.attr)
             owner = self._names.resolve(node.func.value)
-            if spelling_of(method) and (owner is UNKNOWN or isinstance(owner, nn.Parameter)):
-                return Found(node, f".{method.name}()", method, position, False)
+            if operation_of(method) and (owner is UNKNOWN or isinstance(owner, nn.Parameter)):
+                return Found(node, f".{method.name}()", method, role_of(method), position, False)
         if not node.args or (
             isinstance(callee, nn.Module) and (len(node.args) > 1 or node.keywords)
         ):
             return None
-        return Found(node, ast.unparse(node.func), callee, position)
+        # `if self.extra is not None: x = self.extra(x)` does nothing, for as long as that is None.
+        role = Role.IDLE if callee is None and self._flow.is_optional(node) else role_of(callee)
+        return Found(node, ast.unparse(node.func), callee, role, position)
 
     @staticmethod
     def arguments(step: Found) -> list[ast.expr]:
@@ -77,10 +83,15 @@ class MethodSites(Grammar):
         if found and found.role is Role.ADD and not _writes(found):
             # Follow the addend that has more to fuse.
             rank = {Role.NORM: 2, Role.LAYER: 1}
-            producers = [self._producer(found, side) for side in (0, 1)]
+            producers = [self._busy_producer(found, side) for side in (0, 1)]
             left, right = (rank.get(p.role, 0) if p and p.role else 0 for p in producers)
             return self._describe(found.node, int(right > left))
         return found
+
+    def _busy_producer(self, step: Found, position: int) -> Found | None:
+        found = self._producer(step, position)
+        is_idle = found and found.role in (Role.IDLE, Role.DROPOUT)
+        return self._busy_producer(found, 0) if found and is_idle else found
 
     def before(self, step: Found, site: Site) -> Found | None:
         argument = self.arguments(step)[step.position]
@@ -90,15 +101,18 @@ class MethodSites(Grammar):
             and (found := self._describe(shared))
             and found.role in (Role.LAYER, Role.NORM, Role.ADD)
         ):
-            site.refusals.append(f"the result of {found.label} is used elsewhere too")
+            site.apart.append(f"{found.label}, as its result is used elsewhere too")
         found = self._producer(step, step.position)
         if found and found.role is Role.NORM:
-            between = self._flow.between(found.node, site.steps[0].node)
-            if culprit := next(
-                (node for node in between if self._may_use(node, found.callee)), None
-            ):
-                reason = f"{_short(culprit)} may use its running statistics first"
-                site.refusals.append(f"{found.label} is apart, as {reason}")
+            between = self._flow.between(found.node, site.anchor.node)
+            if isinstance(found.callee, nn.Module):
+                culprits = [node for node in between if self._may_use(node, found.callee)]
+            else:  # The statistics are just some tensors, so nothing else may run.
+                own = {each.node for each in (found, *site.steps)}
+                culprits = [node for node in between if _is_work_beyond(node, own)]
+            if culprits:
+                reason = f"{_short(culprits[0])} may use its running statistics first"
+                site.apart.append(f"{found.label}, as {reason}")
                 return None
         return found
 
@@ -126,8 +140,9 @@ class MethodSites(Grammar):
             reads = [
                 read for read, source in self._flow.used_elsewhere.items() if source is step.node
             ]
-            if any(self._consumer(read) for read in reads):
-                site.refusals.append(f"the result of {step.label} is used elsewhere too")
+            consumers = filter(None, map(self._consumer, reads))
+            if any(found.role is not Role.IDLE for found in consumers):
+                site.apart.append(f"what follows {step.label}, as its result is used elsewhere too")
             return None
         return self._consumer(use)
 
@@ -137,9 +152,19 @@ class MethodSites(Grammar):
         found = self._describe(node) if is_step(node) else None
         if found is None or use not in (arguments := self.arguments(found)):
             return None
-        if found.role not in (Role.MULTIPLY, Role.CLAMP, Role.DROPOUT):
+        if found.role in (None, Role.LAYER, Role.NORM, Role.ADD, *ANCHORS):
             return None
         position = arguments.index(use)
+        if found.role is Role.SQUARE:
+            source = self._flow.source(use)
+            rectifies = source and (before := self._describe(source)) and _is(before, "relu")
+            exponents = [self._names.resolve(each) for each in arguments[1:]]
+            is_square = all(
+                type(exponent) in (int, float) and exponent == 2 for exponent in exponents
+            )
+            return (
+                found if position == 0 and rectifies and is_square and not _writes(found) else None
+            )
         if found.role is Role.MULTIPLY:
             is_valid = len(arguments) == 2 and not (position == 1 and _writes(found))
             return self._describe(found.node, position) if is_valid else None
@@ -153,40 +178,78 @@ class MethodSites(Grammar):
         return isinstance(addend, nn.Parameter) and addend.dim() == 1
 
     def _link(self, site: Site) -> None:
-        if len(site.steps) == 1 and type(site.steps[0].callee) in MODULES:
-            return  # Swapping the module does as much.
-        pairs = list(zip(site.steps, [*site.steps[1:], None], strict=True))
-        gate_layers = set()
+        gates: list[list[Found]] = []
         for step in site.steps:
-            gate = self._producer(step, 1 - step.position) if step.role is Role.MULTIPLY else None
-            if gate and _is_sigmoid(gate) and gate.node not in self.claimed:
-                pairs.append((gate, step))
-                self.claimed.add(gate.node)
-                if (layer := self._producer(gate, 0)) and layer.role is Role.LAYER:
-                    pairs.append((layer, gate))
-                    gate_layers.add(layer.node)
-        own = {step.node for step, _ in pairs} - gate_layers
-        for step, following in pairs:
-            assert step.role is not None
-            between = self._flow.between(step.node, following.node) if following else []
-            culprit = next((node for node in between if self._may_write(node, own)), None)
-            feeds_norm = following is not None and following.role is Role.NORM
-            site.links[step.node] = LINKS[step.role](
-                position=step.position,
-                is_last=following is None,
-                exposed=culprit is not None,
-                keeps_bias=step.node in gate_layers or feeds_norm,
-                callee=None if step.is_spelled_out else step.callee,
+            if step.role is Role.MULTIPLY and (gate := self._sigmoid_gate(step)):
+                gates.append([*gate, step])
+                site.callees.append(gate[-1].callee)
+        own = {step.node for step in site.steps} | {gate[-2].node for gate in gates}
+        culprits = {
+            step.node: self._culprit(step, chain[index + 1 :], own)
+            for chain in (*gates, site.steps)
+            for index, step in enumerate(chain[:-1])
+        }
+        if any(culprits.get(step.node) for step in site.steps):
+            self._claim_the_input(site, culprits)
+        for step in site.steps:
+            self.link(site, step, exposed=culprits.get(step.node) is not None)
+            if step.role in (Role.ADD, Role.MULTIPLY) and not self._surely_fits(site, step):
+                site.doubts.setdefault(step.node, f"{step.label[2:]} has the same shape and dtype")
+        for step in (step for gate in gates for step in gate[:-1]):
+            is_layer = step.role is Role.LAYER
+            self.link(
+                site,
+                step,
+                exposed=culprits[step.node] is not None,
+                keeps_bias=is_layer,
+                fewest_elements=0,
             )
-            if (
-                culprit is not None
-                and following is not None
-                and site.steps[0].role is not Role.LAYER
-            ):
-                site.refusals.append(
-                    f"{following.label} is apart, as {_short(culprit)} runs first "
-                    "and may change the input"
-                )
+
+    def _sigmoid_gate(self, product: Found) -> list[Found]:
+        """The sigmoid that makes the product's other factor, after its layer if it has one."""
+        gate = self._producer(product, 1 - product.position)
+        if not (gate and _is_sigmoid(gate)) or gate.node in self.claimed:
+            return []
+        self.claimed.add(gate.node)
+        layer = self._producer(gate, 0)
+        return [layer, gate] if layer and layer.role is Role.LAYER else [gate]
+
+    def _culprit(self, step: Found, later: list[Found], own: set[Any]) -> ast.AST | None:
+        """Code that may change a tensor, before the next step that is sure to run."""
+        sure = next((each for each in later if not self._flow.is_optional(each.node)), later[-1])
+        between = self._flow.between(step.node, sure.node)
+        return next((node for node in between if self._may_write(node, own)), None)
+
+    def _claim_the_input(self, site: Site, culprits: dict[Any, Any]) -> None:
+        """Such code cannot reach a module's fresh result, as after a Linear wrapped by LoRA."""
+        first = site.steps[0]
+        if first.role is Role.LAYER:
+            return
+        source = self._producer(first, first.position)
+        if source and isinstance(source.callee, nn.Module) and source.role is None:
+            site.steps.insert(0, source._replace(role=Role.LAYER))
+            culprits[source.node] = None
+            return
+        for step, following in zip(site.steps, site.steps[1:], strict=False):
+            if culprit := culprits.get(step.node):
+                site.doubts[following.node] = ""
+                reason = f"{_short(culprit)} runs first and may change the input"
+                site.apart.append(f"{following.label}, as {reason}")
+
+    def _surely_fits(self, site: Site, step: Found) -> bool:
+        """A number, a bias, or the result of a second layer as wide, on the same input."""
+        if self.is_gain(step) if step.role is Role.MULTIPLY else self.is_bias(step):
+            return True
+        layers = site.steps[0], self._producer(step, 1 - step.position)
+        kinds = {
+            layer
+            and (
+                getattr(layer.callee, "out_features", id(layer)),
+                ast.dump(self.arguments(layer)[0]),
+            )
+            for layer in layers
+        }
+        return len(kinds) == 1
 
     def _may_write(self, node: ast.AST, own: set[Any]) -> bool:
         if not isinstance(node, (ast.Call, ast.AugAssign)):
@@ -208,9 +271,18 @@ def _writes(step: Found) -> bool:
     return callee in (operator.iadd, operator.imul) or name.endswith("_")
 
 
+def _is_work_beyond(node: ast.AST, steps: set[Any]) -> bool:
+    is_work = isinstance(node, (ast.stmt, ast.Call, ast.BinOp, ast.Subscript))
+    return is_work and node not in steps and getattr(node, "value", None) not in steps
+
+
+def _is(step: Found, name: str) -> bool:
+    activation = activation_of(step)
+    return activation is not None and activation.name == name
+
+
 def _is_sigmoid(step: Found) -> bool:
-    activation = activation_of(step) if step.role is Role.ACTIVATION else None
-    return activation is not None and activation.name == "sigmoid"
+    return _is(step, "sigmoid")
 
 
 def _short(node: ast.AST) -> str:

@@ -4,9 +4,15 @@ This only guides the search for sites: each link looks again at what it is reall
 """
 
 import ast
+import inspect
+from collections import Counter
+from types import FunctionType
 from typing import Any
 
 from torch import nn
+
+from ..activations import reader_of
+from .operations import ANCHORS, role_of
 
 UNKNOWN = object()
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -15,12 +21,26 @@ _LISTS = (nn.ModuleList, nn.Sequential)
 class Names:
     def __init__(self, function: ast.FunctionDef, namespace: dict[str, Any]) -> None:
         self._known = dict(namespace)
+        self._lists: dict[str, Any] = {}
+        names = (node for node in ast.walk(function) if isinstance(node, ast.Name))
+        stores = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
         for node in ast.walk(function):
-            if isinstance(node, ast.For):
+            if isinstance(node, (ast.For, ast.comprehension)):
                 self._bind(node.target, node.iter)
+            elif isinstance(node, ast.Assign):
+                name = getattr(node.targets[0], "id", "")
+                if stores[name] == 1 and name not in namespace:
+                    self._known[name] = self.resolve(node.value)
+
+    def alternatives(self, expression: ast.expr) -> list[Any]:
+        """All that a loop variable or a computed index may stand for."""
+        owner = self._lists.get(expression.id) if isinstance(expression, ast.Name) else None
+        if isinstance(expression, ast.Subscript) and self.resolve(expression.slice) is UNKNOWN:
+            owner = self.resolve(expression.value)
+        return _members(owner) or [self.resolve(expression)]
 
     def resolve(self, expression: ast.expr) -> Any:
-        """For a loop variable or a computed index, the list's first module stands for the rest."""
+        """For a loop variable or a computed index, one module of the list stands for the rest."""
         if isinstance(expression, ast.Constant):
             return expression.value
         if isinstance(expression, ast.UnaryOp) and isinstance(expression.op, ast.USub):
@@ -31,12 +51,10 @@ class Names:
         if isinstance(expression, ast.Subscript):
             owner = self.resolve(expression.value)
             if isinstance(expression.slice, ast.Slice):
-                return owner if isinstance(owner, _LISTS) else UNKNOWN
+                return owner if _members(owner) else UNKNOWN
             return _member(owner, self.resolve(expression.slice))
         if isinstance(expression, ast.Attribute):
-            owner, name = self.resolve(expression.value), expression.attr
-            members = {**owner._parameters, **owner._modules} if _is_module(owner) else {}
-            return getattr(owner, "__dict__", {}).get(name, members.get(name, UNKNOWN))
+            return _attribute(self.resolve(expression.value), expression.attr)
         return UNKNOWN
 
     def is_number(self, expression: ast.expr) -> bool:
@@ -48,7 +66,8 @@ class Names:
 
     def _bind(self, target: ast.expr, items: ast.expr) -> None:
         if isinstance(target, ast.Name):
-            self._known[target.id] = _member(self.resolve(items), 0)
+            self._lists[target.id] = self.resolve(items)
+            self._known[target.id] = _member(self._lists[target.id], UNKNOWN)
         elif isinstance(target, ast.Tuple) and isinstance(items, ast.Call):
             skipped = {"enumerate": 1, "zip": 0}.get(ast.unparse(items.func), len(target.elts))
             for part, source in zip(target.elts[skipped:], items.args, strict=False):
@@ -59,9 +78,32 @@ def _is_module(owner: Any) -> bool:
     return isinstance(owner, nn.Module) and isinstance(owner._modules, dict)  # Not TorchScript's.
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    """Properties and `__getattr__` are code, and so are not followed."""
+    members = {**owner._parameters, **owner._modules} if _is_module(owner) else {}
+    found = members[name] if name in members else inspect.getattr_static(owner, name, UNKNOWN)
+    is_method = isinstance(found, FunctionType) and name not in getattr(owner, "__dict__", ())
+    is_descriptor = hasattr(type(found), "__get__") and not isinstance(found, FunctionType)
+    return UNKNOWN if (is_method and not isinstance(owner, type)) or is_descriptor else found
+
+
+def _members(owner: Any) -> list[Any]:
+    if isinstance(owner, (*_LISTS, nn.ModuleDict)):
+        return list(owner._modules.values())
+    return list(owner) if type(owner) in (list, tuple) else []
+
+
 def _member(owner: Any, key: Any) -> Any:
+    if isinstance(owner, dict) and isinstance(key, str):
+        found = dict.get(owner, key, UNKNOWN)
+        # transformers' table of activations holds classes, and hands out new instances.
+        is_made = type(owner).__name__ == "ClassInstantier" and isinstance(found, type)
+        return found() if is_made and reader_of(found) else found
     if isinstance(owner, nn.ModuleDict) and isinstance(key, str):
         return owner._modules.get(key, UNKNOWN)
-    if not isinstance(owner, _LISTS) or len(owner) == 0:
-        return UNKNOWN
-    return owner[key if isinstance(key, int) and -len(owner) <= key < len(owner) else 0]
+    members = _members(owner)
+    if isinstance(key, int) and -len(members) <= key < len(members):
+        return members[key]
+    modules = [member for member in members if isinstance(member, nn.Module)]
+    activations = [module for module in modules if role_of(module) in ANCHORS]
+    return next(iter(activations or modules), UNKNOWN)

@@ -1,6 +1,7 @@
 """The modules and functions that can be part of a chain, and the role that each one plays."""
 
 import enum
+import functools
 import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
@@ -11,7 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional
-from ..activations import NAMED, Activation, gelu_form, of_module
+from .. import nn as fused_nn
+from ..activations import NAMED, Activation, gelu_form, reader_of
+from . import layers
+from .norms import FunctionNorm, ModuleNorm
+from .stock import Stock, is_from_its_package, patched
 
 
 class Role(enum.Enum):
@@ -19,13 +24,15 @@ class Role(enum.Enum):
     NORM = "batch norm"
     ADD = "residual"
     ACTIVATION = "activation"
+    SQUARE = "square"
     MULTIPLY = "gate or gain"
     CLAMP = "clamp"
     DROPOUT = "dropout"
+    IDLE = "a step that returns its input"
+    WHOLE = "softmax or GLU, which take no neighbour"
 
 
-# Up to Python 3.11, finding an enum's member costs a function call.
-_ACTIVATION, _DROPOUT = Role.ACTIVATION, Role.DROPOUT
+ANCHORS = (Role.ACTIVATION, Role.WHOLE)
 
 
 class Method(NamedTuple):
@@ -37,15 +44,23 @@ class Method(NamedTuple):
         return getattr(value, self.name)(*args, **kwargs)
 
 
-class Spelling(NamedTuple):
+class Operation(NamedTuple):
     role: Role
     read: Callable[..., Any]
-    """Takes the arguments after the chain's value, and returns the step's setting and whether it
-    is in place. It raises TypeError for a form that cannot be fused."""
+    """Returns the step's setting and whether it is in place. It takes a function's arguments after
+    the chain's value, and raises TypeError for a form that cannot be fused; or it takes a module,
+    and the setting is None for one that cannot."""
+    relies_on: tuple[Stock, ...] = ()
+    """What the original step would call, and a fused one would not."""
 
 
-def _spellings() -> dict[Any, Spelling]:
-    table: dict[Any, Spelling] = {}
+def _stock(*names: str) -> tuple[Stock, ...]:
+    spaces = (F, torch)
+    return tuple(Stock(space, name) for name in names for space in spaces if hasattr(space, name))
+
+
+def _functions() -> dict[Any, Operation]:
+    table: dict[Any, Operation] = {}
 
     def add(role: Role, name: str, read: Callable[..., Any], *more: Any) -> None:
         """Every namespace's `name` and `name_`."""
@@ -54,12 +69,23 @@ def _spellings() -> dict[Any, Spelling]:
             return read(*args, **kwargs)[0], True
 
         for spelled, reader in ((name, read), (f"{name}_", in_place)):
-            callees = [getattr(space, spelled, None) for space in (torch, F, Tensor, *more)]
-            callees.append(Method(spelled) if hasattr(Tensor, spelled) else None)
-            table.update({callee: Spelling(role, reader) for callee in callees if callee})
+            for space in (torch, F, Tensor, *more):
+                if hasattr(space, spelled) and is_from_its_package(space, spelled):
+                    beneath = _stock(name, f"{name}_") if space is F else ()
+                    relies_on = tuple(stock for stock in beneath if stock.owner is torch)
+                    table[getattr(space, spelled)] = Operation(role, reader, relies_on)
+            if hasattr(Tensor, spelled):
+                table[Method(spelled)] = Operation(role, reader, (Stock(Tensor, spelled),))
 
     def activation(name: str, read: Callable[..., Any]) -> None:
         add(Role.ACTIVATION, name, read, functional)
+
+    def operand(role: Role, name: str) -> None:
+        add(role, name, lambda other, /: (other, False))
+        for spelled, in_place in ((name, False), (f"i{name}", True)):
+            table[getattr(operator, spelled)] = Operation(
+                role, functools.partial(_operand, in_place), (Stock(Tensor, f"__{spelled}__"),)
+            )
 
     for name in ("relu", "relu6", "selu", "silu", "sigmoid", "tanh"):
         activation(name, _without_parameters(NAMED[name]))
@@ -83,93 +109,151 @@ def _spellings() -> dict[Any, Spelling]:
         "softplus",
         lambda beta=1.0, threshold=20.0: (Activation("softplus", beta, threshold), False),
     )
-
-    for role, name, plain, augmented in (
-        (Role.ADD, "add", operator.add, operator.iadd),
-        (Role.MULTIPLY, "mul", operator.mul, operator.imul),
-    ):
-        add(role, name, lambda other, /: (other, False))
-        table[plain] = Spelling(role, lambda other, /: (other, False))
-        table[augmented] = Spelling(role, lambda other, /: (other, True))
+    operand(Role.ADD, "add")
+    operand(Role.MULTIPLY, "mul")
+    operand(Role.SQUARE, "pow")
+    add(Role.SQUARE, "square", lambda: (2, False))
     for name in ("clamp", "clip"):
         add(Role.CLAMP, name, lambda min, max: ((min, max), False))
-    table[F.dropout] = Spelling(
-        Role.DROPOUT, lambda p=0.5, training=True, inplace=False: (p if training else 0.0, inplace)
-    )
+
+    for name, role, read in (
+        ("dropout", Role.DROPOUT, read_dropout),
+        ("batch_norm", Role.NORM, lambda *args, **kwargs: (FunctionNorm(*args, **kwargs), False)),
+        ("glu", Role.WHOLE, lambda dim=-1: (functools.partial(functional.glu, dim=dim), False)),
+    ):
+        if is_from_its_package(F, name):
+            table[getattr(F, name)] = Operation(role, read, _stock(name)[1:])
     return table
+
+
+def _operand(in_place: bool, other: Any, /) -> tuple[Any, bool]:
+    return other, in_place
 
 
 def _without_parameters(activation: Activation) -> Callable[..., Any]:
     return lambda inplace=False: (activation, inplace)
 
 
-SPELLINGS = _spellings()
-_FUNCTIONS = (Method, FunctionType, BuiltinFunctionType, MethodDescriptorType)
-
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-
-
-def _convolve(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
-    return layer._conv_forward(x, weight, None)
+def read_dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> tuple[Any, bool]:
+    if not (isinstance(p, (float, int)) and 0 <= p <= 1 and isinstance(training, bool)):
+        raise TypeError("torch may refuse these")
+    return p if training else 0.0, inplace
 
 
-def _transposed(function: Callable[..., Tensor]) -> Callable[[Any, Tensor, Tensor], Tensor]:
-    return lambda m, x, weight: function(
-        x, weight, None, m.stride, m.padding, m.output_padding, m.groups, m.dilation
-    )
+FUNCTIONS = _functions()
+_FUNCTION_TYPES = (Method, FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
-
-class LayerKind(NamedTuple):
-    without_bias: Callable[[Any, Tensor, Tensor], Tensor]
-    """Runs the layer on an input and its weight."""
-    bias_dim: int
-    width: str = "out_channels"
-    """The attribute that holds the length of that dimension."""
-
-
-LAYERS: dict[type, LayerKind] = {
-    nn.Linear: LayerKind(lambda layer, x, weight: F.linear(x, weight), -1, "out_features"),
-    nn.Conv1d: LayerKind(_convolve, -2),
-    nn.Conv2d: LayerKind(_convolve, -3),
-    nn.Conv3d: LayerKind(_convolve, -4),
-    nn.ConvTranspose1d: LayerKind(_transposed(F.conv_transpose1d), -2),
-    nn.ConvTranspose2d: LayerKind(_transposed(F.conv_transpose2d), -3),
-    nn.ConvTranspose3d: LayerKind(_transposed(F.conv_transpose3d), -4),
+# What an activation module calls, where that is not the function of the activation's name.
+_BENEATH = {"gelu_tanh": ("gelu",), "relu6": ("hardtanh",), "squared_relu": ("relu", "square")}
+_BENEATH_ACTIVATIONS = {
+    name: _stock(*_BENEATH.get(name, (name, f"{name}_"))) for name in (*NAMED, "threshold")
 }
 
 
-_MODULE_ROLES: dict[type, Role] = {
-    **dict.fromkeys(LAYERS, Role.LAYER),
-    **dict.fromkeys(NORMS, Role.NORM),
-    nn.Dropout: Role.DROPOUT,
+def _idle_unless(probability: str) -> Callable[[Any], tuple[Any, bool]]:
+    return lambda m: (None if m.training and getattr(m, probability) else 0, False)
+
+
+def _read_dropout_module(module: nn.Dropout) -> tuple[Any, bool]:
+    return read_dropout(module.p, module.training, module.inplace)
+
+
+def _read_whole(function: Callable[..., Tensor]) -> Callable[[Any], tuple[Any, bool]]:
+    return lambda m: (None if m.dim is None else functools.partial(function, dim=m.dim), False)
+
+
+def _read_norm(*dimensions: int) -> Callable[[Any], tuple[Any, bool]]:
+    return lambda m: (ModuleNorm(m, dimensions), False)
+
+
+def _layer(split: layers.Split, *beneath: str) -> Operation:
+    return Operation(Role.LAYER, lambda _: (split, False), _stock(*beneath))
+
+
+_SOFTMAX = Operation(Role.WHOLE, _read_whole(functional.softmax), _stock("softmax"))
+_GLU = Operation(Role.WHOLE, _read_whole(functional.glu), _stock("glu"))
+_MODULES: dict[type, Operation] = {
+    **{kind: _layer(*entry) for kind, entry in layers.LAYERS.items()},
+    nn.BatchNorm1d: Operation(Role.NORM, _read_norm(2, 3), _stock("batch_norm")),
+    nn.BatchNorm2d: Operation(Role.NORM, _read_norm(4), _stock("batch_norm")),
+    nn.BatchNorm3d: Operation(Role.NORM, _read_norm(5), _stock("batch_norm")),
+    nn.Dropout: Operation(Role.DROPOUT, _read_dropout_module, _stock("dropout")),
+    nn.Dropout2d: Operation(Role.IDLE, _idle_unless("p"), _stock("dropout2d")),
+    nn.Identity: Operation(Role.IDLE, lambda _: (0, False)),
+    **dict.fromkeys((nn.Softmax, fused_nn.Softmax), _SOFTMAX),
+    **dict.fromkeys((nn.GLU, fused_nn.GLU), _GLU),
 }
+
+# By package and the end of the class's name, so that those packages need not be installed.
+_FOREIGN_MODULES = {
+    ("transformers", "Conv1D"): _layer(layers.transposed_linear, "addmm"),
+    ("transformers", "FrozenBatchNorm2d"): _layer(layers.frozen_norm),
+    ("torchvision", "FrozenBatchNorm2d"): _layer(layers.frozen_norm),
+    ("torchvision", "StochasticDepth"): Operation(Role.IDLE, _idle_unless("p")),
+    ("timm", "DropPath"): Operation(Role.IDLE, _idle_unless("drop_prob")),
+}
+
+
+def _foreign_operation(kind: type) -> Operation | None:
+    package, module = kind.__module__.partition(".")[0], kind.__module__.rpartition(".")[2]
+    for (home, ending), operation in _FOREIGN_MODULES.items():
+        # transformers has a frozen norm for each model, and convolutions named like its Conv1D.
+        is_named = kind.__name__.endswith(ending)
+        if home == package and is_named and (ending != "Conv1D" or module == "pytorch_utils"):
+            return operation
+    return None
+
+
+@functools.lru_cache(1024)
+def _module_operation(kind: type) -> Operation | None:
+    """Modules count by their exact type, as a subclass may compute anything."""
+    operation = _MODULES.get(kind) or _foreign_operation(kind)
+    if operation is None and (read := reader_of(kind)):
+        operation = Operation(Role.ACTIVATION, lambda m: (read(m), vars(m).get("inplace", False)))
+    if operation is None:
+        return None
+    methods = (Stock(kind, name) for name in ("forward", "__call__", "_call_impl"))
+    return operation._replace(relies_on=(*methods, *operation.relies_on))
+
+
+def operation_of(callee: Any) -> Operation | None:
+    if isinstance(callee, nn.Module):
+        return _module_operation(type(callee))  # type: ignore[arg-type]
+    return FUNCTIONS.get(callee) if isinstance(callee, _FUNCTION_TYPES) else None
 
 
 def role_of(callee: Any) -> Role | None:
-    """Modules count by their exact type, as a subclass may compute anything."""
-    if not isinstance(callee, nn.Module):
-        spelling = spelling_of(callee)
-        return spelling.role if spelling else None
-    return _MODULE_ROLES.get(type(callee)) or (Role.ACTIVATION if of_module(callee) else None)
+    operation = operation_of(callee)
+    if operation and isinstance(callee, nn.Module) and operation.role in ANCHORS:
+        return operation.role if operation.read(callee)[0] else None
+    return operation.role if operation else None
 
 
-def spelling_of(callee: Any) -> Spelling | None:
-    return SPELLINGS.get(callee) if isinstance(callee, _FUNCTIONS) else None
+def patch_beneath(callee: Any) -> Stock | None:
+    """Something that a known step would call, and that is no longer its package's own."""
+    operation = operation_of(callee)
+    if operation is None:
+        return None
+    setting = operation.read(callee)[0] if isinstance(callee, nn.Module) else None
+    beneath = _BENEATH_ACTIVATIONS[setting.name] if type(setting) is Activation else ()
+    return patched(operation.relies_on + beneath)
 
 
 def read_step(
     role: Role, callee: Any, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, bool] | None:
-    """The setting of an activation, operand, clamp or dropout step, and whether it is in place."""
-    if not isinstance(callee, nn.Module):
-        spelling = spelling_of(callee)
-        try:
-            return spelling.read(*args, **kwargs) if spelling and spelling.role is role else None
-        except TypeError:
-            return None
-    if args or kwargs:
+    """A step's setting, and whether it is in place. `args` leave out the chain's value."""
+    operation = operation_of(callee)
+    if operation is None or operation.role is not role or patched(operation.relies_on):
         return None
-    if type(callee) is nn.Dropout:
-        return (callee.p if callee.training else 0.0, callee.inplace) if role is _DROPOUT else None
-    activation = of_module(callee) if role is _ACTIVATION else None
-    return activation and (activation, callee.__dict__.get("inplace", False))
+    try:
+        if not isinstance(callee, nn.Module):
+            return operation.read(*args, **kwargs)
+        setting, in_place = operation.read(callee)
+    except TypeError:
+        return None
+    if args or kwargs or setting is None:
+        return None
+    if type(setting) is Activation and patched(_BENEATH_ACTIVATIONS[setting.name]):
+        return None
+    return setting, in_place

@@ -10,8 +10,8 @@ from torch.nn.modules import module as modules
 
 from ..activations import NAMED, ROWS, Activation, is_widened_by_autocast
 from ..chain import Chain
-from ..nn import run_batch_norm
 from ..routing import activate, widened_by_autocast
+from .norms import FunctionNorm, ModuleNorm
 from .watchers import observers
 
 _SAVE_THEIR_INPUT = ("elu", "selu", "gelu", "gelu_tanh", "silu", "softplus")
@@ -26,7 +26,7 @@ class Pending:
     """Nothing else refers to `input`'s memory."""
     bias: Tensor | None = None
     bias_dim: int = -1
-    norm: Any = None
+    norm: ModuleNorm | FunctionNorm | None = None
     residual: Tensor | None = None
     add: Callable[[Tensor, Tensor], Tensor] = torch.add
     """The addition as it was written, for when no activation follows after all."""
@@ -40,6 +40,8 @@ class Pending:
     gain: float = 1.0
     clamp: float | None = None
     dropout: float = 0.0
+    whole: Callable[[Tensor], Tensor] | None = None
+    """Softmax or GLU, in place of all the rest."""
     overwrites: bool = False
     """The activation was written in place, on a tensor that others may see."""
 
@@ -81,14 +83,14 @@ class Pending:
             return self._without_activation()
         tokens = self._announce() if modules._global_forward_hooks else ()
         records = torch.is_grad_enabled()
-        if records and not (self.owned and self.residual is None and self.gate is None):
+        if records:
             self._copy_what_only_we_would_save()
         x = self.input
         if is_widened_by_autocast(activation, self.callee) and torch.is_autocast_enabled("cuda"):
-            x = widened_by_autocast(x if self.norm is None else self.norm.forward(x))
+            x = widened_by_autocast(x if self.norm is None else self.norm.alone(x))
             output = activate(activation, x, False, self.chain())
         elif self.norm is not None:
-            output = run_batch_norm(self.norm, x, activation, self.residual)
+            output = self.norm.fused(x, activation, self.residual)
         else:
             # Writing over the input spares an allocation, unless backward would need a copy.
             spares = not records or (self.gate is None and ROWS[activation.name].active is not None)
@@ -104,6 +106,10 @@ class Pending:
         name = self.activation.name
         is_last = not self.has_tail and self.norm is None
         if self.overwrites or not ROWS[name].saves_operands(self.gate is not None, is_last):
+            return
+        if self.bias is not None:
+            self.bias = self.bias.clone()
+        if self.owned and self.residual is None and self.gate is None:
             return
         operands = (self.input, self.bias, self.residual, self.gate)
         differentiated = [t is not None and t.requires_grad for t in operands]
@@ -123,10 +129,12 @@ class Pending:
 
     def _without_activation(self) -> Tensor:
         x = self.input
+        if self.whole is not None:
+            return self.whole(x)
         if self.bias is not None:
             x = activate(NAMED["identity"], x, False, Chain(self.bias, self.bias_dim))
         if self.norm is not None:
-            x = self.norm.forward(x)
+            x = self.norm.alone(x)
         return x if self.residual is None else self.add(x, self.residual)
 
     def _announce(self) -> list[tuple[Any, Any]]:

@@ -32,7 +32,7 @@ class Progress(threading.local):
         frame: Any = sys._getframe()
         while frame := frame.f_back:
             owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) and id(owner.__dict__) in watched:
+            if isinstance(owner, nn.Module) and id(owner) in watched:
                 place.append((frame.f_code, frame.f_lasti))
         if not self._places or tuple(place) in self._places:
             self.start_pass()

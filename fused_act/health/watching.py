@@ -19,7 +19,12 @@ from .progress import Progress
 from .report import Report, diagnose
 from .statistics import Statistics
 
-_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_CHANNELS_FIRST = (
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+    fused_nn.BatchNormAct,
+)
 _FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
 
 
@@ -42,8 +47,7 @@ class Monitor(Observer):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         if not isinstance(every, int) or every < 1:
             raise ValueError(f"every must be a positive integer, got {every!r}")
-        # By attribute dictionary, which a module shares with the twin that `convert` gives it.
-        self._paths = {id(module.__dict__): path for path, module in model.named_modules()}
+        self._paths = {id(module): path for path, module in model.named_modules()}
         self._modules = list(model.modules())
         if isinstance(unit_dim, Mapping) and (unknown := set(unit_dim) - set(self._paths.values())):
             raise ValueError(f"unit_dim names modules that the model lacks: {sorted(unknown)}")
@@ -83,14 +87,14 @@ class Monitor(Observer):
 
     def _watches(self, module: nn.Module) -> bool:
         """Not under a compiler or a tracer, and not while a checkpoint is recomputed."""
-        if torch.compiler.is_compiling() or id(module.__dict__) not in self._paths:
+        if torch.compiler.is_compiling() or id(module) not in self._paths:
             return False
         is_traced = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
         return not is_traced and torch._C._current_graph_task_id() == -1
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if self._watches(module):
-            if module.__dict__ is self._modules[0].__dict__ and self._progress.depth == 0:
+            if module is self._modules[0] and self._progress.depth == 0:
                 self._progress.start_pass()
             elif self._progress.depth == 0:
                 self._progress.note_outer_call(module, self._paths)
@@ -128,7 +132,7 @@ class Monitor(Observer):
     ) -> _Call | None:
         if input.numel() == 0 or not _is_plain(input):
             return None
-        path = self._paths[id(module.__dict__)]
+        path = self._paths[id(module)]
         self._progress.calls[path] += 1
         site = self._progress.calls[path]
         name = (path or type(module).__name__) + (f"#{site}" if site > 1 else "")

@@ -20,7 +20,8 @@ test: $(VENV)/test-tools $(INSTALLED)
 	OMP_WAIT_POLICY=passive python -m pytest -n logical --maxprocesses 4 --dist worksteal
 
 sweep: $(VENV)/test-tools $(INSTALLED)
-	cd tests && python -m support.sweep
+	cd tests && python -m support.sweep >../benchmarks/results/reach.txt
+	tail -n 2 benchmarks/results/reach.txt
 	cd tests && python -m support.random_modules
 
 lint: $(VENV)/test-tools $(VENV)/lint-tools

@@ -182,11 +182,14 @@ def models(rows: list[Row]) -> str:
 
 
 def machine(stored: dict[str, Any]) -> str:
-    commits = ", ".join(sorted(set(stored["commits"].values())))
-    return (
-        f"{stored['hardware']} ({stored['instruction_set']}); torch {stored['torch']}, "
-        f"Python {stored['python']}; commit {commits}."
-    )
+    runs: dict[str, list[str]] = {}
+    for section, commit in stored["commits"].items():
+        run = f"commit {commit} on {stored['instruction_sets'][section]}"
+        runs.setdefault(run, []).append(section)
+    usual, *others = sorted(runs, key=lambda run: -len(runs[run]))
+    exceptions = "".join(f" Sections {', '.join(runs[run])}: {run}." for run in others)
+    versions = f"torch {stored['torch']}, Python {stored['python']}"
+    return f"{stored['hardware']}; {versions}; {usual}.{exceptions}"
 
 
 def render(stored: dict[str, Any], name: str) -> str:

@@ -8,7 +8,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fused_act.bench.command import write_results
+from fused_act.diagnostics import machine
 
 ROOT = Path(__file__).parents[1]
 FOLDER = Path(os.environ.get("RESULTS") or ROOT / "benchmarks" / "results")
@@ -37,5 +40,10 @@ def store(device: str, rows: list[dict[str, Any]]) -> None:
     commits = {row["section"]: commit() for row in rows}
     others = [row for row in results["rows"] if row["section"] not in commits]
     unfinished = FOLDER / f"{device}.json.part"
-    write_results(unfinished, device, [*others, *rows], commits={**results["commits"], **commits})
+    # Sections may be measured on different processors, so each keeps its own instruction set.
+    sets = dict.fromkeys(results["commits"], results.get("instruction_set"))
+    sets |= results.get("instruction_sets", {})
+    sets |= dict.fromkeys(commits, machine(torch.device(device))["instruction_set"])
+    commits = {**results["commits"], **commits}
+    write_results(unfinished, device, [*others, *rows], commits=commits, instruction_sets=sets)
     unfinished.replace(FOLDER / f"{device}.json")

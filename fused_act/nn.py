@@ -268,7 +268,12 @@ def run_batch_norm(
     mean, variance = (norm.running_mean, norm.running_var) if uses_running else (None, None)
     from_batch = norm.training or (mean is None and variance is None)
     settings = (norm.weight, norm.bias, from_batch, momentum, norm.eps)
-    output = batch_norm_act(resolve(activation), input, (mean, variance), *settings, residual)
-    if batches is not None:  # Last, so that a refused call changes nothing.
+    # Counted first, as a checkpoint may stop its recomputation inside the call.
+    if batches is not None:
         batches.add_(1)
-    return output
+    try:
+        return batch_norm_act(resolve(activation), input, (mean, variance), *settings, residual)
+    except (RuntimeError, TypeError, ValueError):
+        if batches is not None:  # A refused call changes nothing.
+            batches.sub_(1)
+        raise

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from captum.attr import DeepLift, GuidedBackprop
+from diffusers.hooks._helpers import TransformerBlockRegistry
 from support.models import assert_same, converted_pair, fusions
 from support.table import each
 from torch import nn
@@ -233,3 +234,46 @@ def test_the_original_code_runs_where_fusion_cannot_pay():
     model = fused_act.convert(mlp())
     assert fusions(model, torch.ones(1, 8)) == []
     assert fusions(model, torch.ones(4096, 8)) == ["bias relu"]
+
+
+def test_torchvisions_fuse_model_finds_its_blocks():
+    original = torchvision.models.quantization.mobilenet_v2().eval()
+    with pytest.warns(UserWarning, match="found nothing to fuse"):
+        model = fused_act.convert(copy.deepcopy(original))
+    assert "fuse_model() tests for the exact type Conv2dNormActivation" in fused_act.explain(model)
+    for twin in (model, original):
+        twin.fuse_model()
+    assert list(model.state_dict()) == list(original.state_dict())
+
+
+def scale_of(module):
+    return 2 if type(module) is Picky else 1
+
+
+class Picky(Block):
+    def forward(self, x):
+        return F.relu(self.layer(x)) * scale_of(self)
+
+
+def test_a_module_that_fails_the_check_keeps_its_class(x):
+    with pytest.warns(UserWarning, match="found nothing to fuse"):
+        model, original = converted_pair(Picky(), x)
+    assert_same(model, original, x)
+    assert "once converted, the model's results differ" in fused_act.explain(model)
+
+
+def test_diffusers_finds_a_converted_block_in_its_registry():
+    kind = diffusers.models.transformers.transformer_flux.FluxSingleTransformerBlock
+    block = fused_act.convert(kind(dim=8, num_attention_heads=2, attention_head_dim=4))
+    assert type(block) is not kind
+    indices = (
+        TransformerBlockRegistry.get(k).return_hidden_states_index for k in (type(block), kind)
+    )
+    assert len(set(indices)) == 1
+
+
+def test_a_checkpoint_counts_batches_as_its_twins_does(x):
+    twins = converted_pair(nn.Sequential(nn.BatchNorm1d(8, momentum=None), nn.ReLU()))
+    for model in twins:
+        checkpoint(model, x.requires_grad_(), use_reentrant=False).sum().backward()
+    assert_close(*(model.state_dict() for model in twins))

@@ -91,3 +91,29 @@ def test_with_inputs_it_measures_and_changes_nothing(is_converted):
     assert re.search(r"peak of a step .* MiB .*%\ntime of a step .* ms .*%", report)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert (type(model[0]), model[0][0].weight.grad) == (kind, None)
+
+
+class Scattered(nn.Module):
+    @staticmethod
+    def squash(x):
+        return torch.tanh(x)
+
+    def forward(self, x):
+        x = torch.add(nn.Mish()(x), other := self.squash(x)).softmax(-1)
+        return nn.ReLU()(torch.add(x, other))
+
+
+def test_activations_outside_the_usual_places_have_lines():
+    model = fused_act.convert(Scattered())
+    assert fusions(model, torch.randn(4, 4)) == ["residual relu"]
+    report = fused_act.explain(model)
+    assert report.startswith("1 of 4 activations fused")
+    for part in ("nn.Mish(): convert has no kernel", "tanh: squash()", "where other has the same"):
+        assert part in report
+
+
+def test_a_branch_that_is_switched_off_is_not_counted():
+    block = fused_act.convert(timm.models.vision_transformer.Block(16, 2))
+    assert lines(block)[0] == "1 of 1 activations fused"
+    block.attn.fused_attn = False
+    assert lines(block)[0] == "1 of 2 activations fused"

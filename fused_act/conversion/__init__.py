@@ -6,6 +6,7 @@ operations    which modules and functions play which role in a chain, while `sto
 sites         grows a chain around an activation, and finds the chains in a Sequential
 methods       finds them in a function's `source`, with the help of `flow` and `names`
 routines      chooses the methods and helper functions to search
+obstacles     says which modules must keep their exact class
 
 Run time:
 

@@ -1,21 +1,16 @@
 """`convert` and `revert`."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from .. import extension
 from . import verification
-from .converted import Converted, attach, conversion_of, original_class, plan
-from .operations import operation_of
-from .routines import is_activation
+from .converted import attach, plan, refusals
+from .obstacles import parents
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_OUR_MODULES = ("fused_act.nn", "fused_act.stylegan")
 
 
 def convert(model: Model, /, *example_inputs: Any, **example_keywords: Any) -> Model:
@@ -25,7 +20,7 @@ def convert(model: Model, /, *example_inputs: Any, **example_keywords: Any) -> M
     that does not reproduce `model(*example_inputs, **example_keywords)` is left to torch.
     """
     require_module(model)
-    callers = {path: module for path, module in parents(model) if not obstacle(module)}
+    callers = {path: module for path, module, obstacle in parents(model) if not obstacle}
     plans = {path: plan(module, refusals(module)) for path, module in callers.items()}
     fusible = [path for path, conversion in plans.items() if conversion.programs]
     if fusible and extension.native and (example_inputs or example_keywords):
@@ -56,29 +51,3 @@ def revert(model: Model) -> Model:
 def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-
-
-def refusals(module: nn.Module) -> dict[str, str]:
-    conversion = conversion_of(module)
-    return dict(conversion.refused) if conversion else {}
-
-
-def parents(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that may call activations, which leaves out the building blocks themselves."""
-    for path, module in model.named_modules():
-        home = type(module).__module__
-        is_block = (home.startswith("torch.nn.") and not module._modules) or home in _OUR_MODULES
-        if not (is_block or operation_of(module) or is_activation(module)):
-            yield path, module
-
-
-def obstacle(module: nn.Module) -> str | None:
-    kind = original_class(module)
-    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):
-        return f"{kind.__name__} runs a recorded graph"
-    if kind.__module__.startswith("torch.ao."):
-        return f"quantization knows {kind.__name__} by its exact type"
-    for name in ("__reduce__", "__reduce_ex__"):
-        if getattr(kind, name) not in (getattr(nn.Module, name), getattr(Converted, name)):
-            return f"{kind.__name__} has its own {name}, which would not carry a conversion"
-    return None

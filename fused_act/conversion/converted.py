@@ -4,7 +4,10 @@ The instance gains nothing, so it has no cycle, and a copy of any kind runs its 
 """
 
 import abc
+import contextlib
+import copy
 import copyreg
+import importlib
 import math
 import weakref
 from collections.abc import Callable
@@ -62,6 +65,15 @@ def conversion_of(module: nn.Module) -> Conversion | None:
     return getattr(type(module), "_fused_act", None)
 
 
+# Modules that keep their own class, as no site of theirs passed the check.
+_wholly_refused: weakref.WeakKeyDictionary[nn.Module, Conversion] = weakref.WeakKeyDictionary()
+
+
+def refusals(module: nn.Module) -> dict[str, str]:
+    conversion = conversion_of(module) or _wholly_refused.get(module)
+    return dict(conversion.refused) if conversion else {}
+
+
 def original_class(module: nn.Module) -> type:
     """`parametrize` expects its own subclass to stay the outermost."""
     conversion = conversion_of(module)
@@ -76,8 +88,10 @@ def attach(module: nn.Module, conversion: Conversion | None) -> None:
     old = next(
         kind for kind in type(module).__mro__ if kind is original or "_fused_act" in vars(kind)
     )
-    is_empty = conversion is None or not (conversion.programs or conversion.refused)
-    new = original if conversion is None or is_empty else _generated(conversion)
+    new = _generated(conversion) if conversion and conversion.programs else original
+    _wholly_refused.pop(module, None)
+    if conversion and conversion.refused and new is original:
+        _wholly_refused[module] = conversion
     if new is old:
         return
     # accelerate's hooks, among others, keep a bound method and call that.
@@ -166,7 +180,16 @@ def _generated(conversion: Conversion) -> type:
             program.name: _Method(conversion.original, program) for program in conversion.programs
         }
         kind = _classes[conversion] = _subclass(conversion, methods)
+        if kind.__module__.startswith("diffusers.models."):
+            _register_with_diffusers(kind, conversion.original)
     return kind
+
+
+def _register_with_diffusers(generated: type, original: type) -> None:
+    """Its caches and layer skipping look a block up by exact class."""
+    with contextlib.suppress(ImportError, ValueError):  # An older release, or no such block.
+        registry = importlib.import_module("diffusers.hooks._helpers").TransformerBlockRegistry
+        registry.register(generated, copy.copy(registry.get(original)))
 
 
 def _subclass(conversion: Conversion, members: dict[str, Any]) -> type:

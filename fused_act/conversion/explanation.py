@@ -4,14 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from .. import extension
 from ..hooks import has_hooks
 from . import measuring, sites, verification
-from .api import obstacle, parents, refusals, require_module
-from .converted import conversion_of, is_refused, original_class
+from .api import require_module
+from .converted import conversion_of, is_refused, original_class, refusals
 from .links import Link
+from .obstacles import parents
 from .operations import Role, operation_of, patch_beneath, role_of
 from .rewriting import Program
 from .routines import Routine, is_activation, routines
@@ -71,17 +73,15 @@ def _lines(
     model: nn.Module, trials: verification.Trials | None
 ) -> Iterator[tuple[str, nn.Module, Line]]:
     accounted: set[int] = set()
-    for path, module in parents(model):
-        if reason := obstacle(module):
-            if held := [child for child in module.children() if is_activation(child)]:
-                accounted.update(map(id, held))
-                yield path, module, Line(NOT_FUSED, reason, len(held))
-            continue
+    for path, module, obstacle in parents(model):
         conversion = conversion_of(module)
         programs = {program.name: program for program in conversion.programs} if conversion else {}
         own = None if trials is None else trials[path]
-        reading, lines = _Reading(module, own, accounted), Counter[Line]()
-        for routine in routines(module, original_class(module)):
+        reading, lines = _Reading(module, obstacle, own, accounted), Counter[Line]()
+        is_recorded = isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule))
+        if obstacle and is_recorded:
+            yield path, module, Line(NOT_FUSED, obstacle)
+        for routine in () if is_recorded else routines(module, original_class(module)):
             # Methods that repeat a site, as timm's forward_intermediates does, are alternatives.
             lines |= Counter(reading.lines(routine, programs.get(routine.name)))
         yield from ((path, module, line) for line in lines.elements())
@@ -102,6 +102,7 @@ def _why_left(activation: nn.Module) -> str:
 
 class _Reading(NamedTuple):
     module: nn.Module
+    obstacle: str | None
     trials: dict[str, Trial] | None
     accounted: set[int]
 
@@ -112,9 +113,11 @@ class _Reading(NamedTuple):
         for site in routine.sites:
             self.accounted.update(map(id, site.callees))
             installed = {node: links.get(routine.places.get(node, node)) for node in site.links}
-            yield from self._site_lines(routine, site, installed)
-        for name in routine.without_kernels:
-            yield Line(NOT_FUSED, f"{name}: the kernels do not compute this call", 1)
+            if site.anchor.node not in routine.switched_off:
+                yield from self._site_lines(routine, site, installed)
+        for node, name in routine.without_kernels.items():
+            if node not in routine.switched_off:
+                yield Line(NOT_FUSED, f"{name}: convert has no kernel for this call", 1)
         children = {name: self.module._modules.get(name) for name in routine.mentions}
         for name, child in sorted(children.items()):
             if child is None or is_activation(child):
@@ -124,7 +127,8 @@ class _Reading(NamedTuple):
                 )
         calls = dict(program.calls) if program and is_current else {}
         for node, called in routine.calls.items():
-            yield from self.lines(called, calls.get(routine.places[node]))
+            lines = list(self.lines(called, calls.get(routine.places[node])))
+            yield from () if node in routine.switched_off else lines
 
     def _site_lines(
         self, routine: Routine, site: Site, installed: dict[Any, Link | None]
@@ -173,6 +177,8 @@ class _Reading(NamedTuple):
     def _site_hindrance(self, routine: Routine, site: Site) -> str | None:
         if extension.native is None:
             return extension.problem
+        if reason := self.obstacle or is_refused(refusals(self.module), site):
+            return reason
         if conversion_of(self.module) is None:
             return "the model has not been converted"
         tensor = next(self.module.parameters(), None)
@@ -180,7 +186,7 @@ class _Reading(NamedTuple):
             return f"there are no kernels for {tensor.device}"
         if _hides(self.module, routine.name):
             return f"the module has a {routine.name} of its own"
-        return is_refused(refusals(self.module), site)
+        return None
 
 
 def _hides(module: nn.Module, method: str) -> bool:

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from ..bench.timing import peak_bytes, race, saved_storages
-from .api import obstacle, parents, refusals, revert
-from .converted import attach, conversion_of, plan
+from .api import revert
+from .converted import attach, conversion_of, plan, refusals
+from .obstacles import parents
 from .sandbox import Sandbox, random_state_kept
 
 _SECONDS, _FEWEST_ROUNDS = 0.5, 3
@@ -22,8 +23,8 @@ def compare(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
     after = sandbox.model
     before = revert(copy.deepcopy(after, {id(tensor): tensor for tensor in tensors}))
     if not any(map(conversion_of, after.modules())):
-        for _, module in parents(after):
-            attach(module, None if obstacle(module) else plan(module, refusals(module)))
+        for _, module, obstacle in list(parents(after)):
+            attach(module, None if obstacle else plan(module, refusals(module)))
     inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
     device = next((tensor.device for tensor in (*tensors, *inputs)), torch.device("cpu"))
 

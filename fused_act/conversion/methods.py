@@ -11,6 +11,7 @@ from .flow import Flow, Step, is_step, operands
 from .names import UNKNOWN, Names
 from .operations import ANCHORS, Method, Role, operation_of, role_of
 from .sites import Found, Grammar, Site, activation_of, is_anchor
+from .source import short
 
 _OPERATORS = {
     ast.Add: ("+", operator.add, operator.iadd),
@@ -49,7 +50,7 @@ class MethodSites(Grammar):
             callee: Any = callees[is_augmented]
             if callee is None or (is_augmented and not isinstance(operands(node)[0], ast.Name)):
                 return None
-            label = f"{symbol} {_short(operands(node)[1 - position])}"
+            label = f"{symbol} {short(operands(node)[1 - position])}"
             return Found(node, label, callee, role_of(callee), position, False)
         if any(isinstance(arg, ast.Starred) for arg in node.args) or any(
             k.arg is None for k in node.keywords
@@ -60,7 +61,8 @@ class MethodSites(Grammar):
             method = Method(node.func.attr)
             owner = self._names.resolve(node.func.value)
             if operation_of(method) and (owner is UNKNOWN or isinstance(owner, nn.Parameter)):
-                return Found(node, f".{method.name}()", method, role_of(method), position, False)
+                label = f"({short(node.func.value)}).{method.name}()"
+                return Found(node, label, method, role_of(method), position, False)
         if not node.args or (
             isinstance(callee, nn.Module) and (len(node.args) > 1 or node.keywords)
         ):
@@ -111,7 +113,7 @@ class MethodSites(Grammar):
                 own = {each.node for each in (found, *site.steps)}
                 culprits = [node for node in between if _is_work_beyond(node, own)]
             if culprits:
-                reason = f"{_short(culprits[0])} may use its running statistics first"
+                reason = f"{short(culprits[0])} may use its running statistics first"
                 site.apart.append(f"{found.label}, as {reason}")
                 return None
         return found
@@ -194,7 +196,8 @@ class MethodSites(Grammar):
         for step in site.steps:
             self.link(site, step, exposed=culprits.get(step.node) is not None)
             if step.role in (Role.ADD, Role.MULTIPLY) and not self._surely_fits(site, step):
-                site.doubts.setdefault(step.node, f"{step.label[2:]} has the same shape and dtype")
+                other = short(self.arguments(step)[1 - step.position])
+                site.doubts.setdefault(step.node, f"{other} has the same shape and dtype")
         for step in (step for gate in gates for step in gate[:-1]):
             is_layer = step.role is Role.LAYER
             self.link(
@@ -233,7 +236,7 @@ class MethodSites(Grammar):
         for step, following in zip(site.steps, site.steps[1:], strict=False):
             if culprit := culprits.get(step.node):
                 site.doubts[following.node] = ""
-                reason = f"{_short(culprit)} runs first and may change the input"
+                reason = f"{short(culprit)} runs first and may change the input"
                 site.apart.append(f"{following.label}, as {reason}")
 
     def _surely_fits(self, site: Site, step: Found) -> bool:
@@ -283,8 +286,3 @@ def _is(step: Found, name: str) -> bool:
 
 def _is_sigmoid(step: Found) -> bool:
     return _is(step, "sigmoid")
-
-
-def _short(node: ast.AST) -> str:
-    text = ast.unparse(node)
-    return text if len(text) <= 40 else f"{text[:37]}..."

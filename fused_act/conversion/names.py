@@ -4,6 +4,7 @@ This only guides the search for sites: each link looks again at what it is reall
 """
 
 import ast
+import contextlib
 import inspect
 from collections import Counter
 from types import FunctionType
@@ -48,6 +49,8 @@ class Names:
             return -value if isinstance(value, (int, float)) else UNKNOWN
         if isinstance(expression, ast.Name):
             return self._known.get(expression.id, UNKNOWN)
+        if isinstance(expression, ast.Call):
+            return self._made(expression)
         if isinstance(expression, ast.Subscript):
             owner = self.resolve(expression.value)
             if isinstance(expression.slice, ast.Slice):
@@ -63,6 +66,31 @@ class Names:
         if isinstance(expression, ast.Call):
             return getattr(self.resolve(expression.func), "__module__", None) == "math"
         return isinstance(self.resolve(expression), (int, float))
+
+    def truth(self, test: ast.expr) -> bool | None:
+        """For a test of one of the model's settings, how it would come out now."""
+        subject = test.left if isinstance(test, ast.Compare) else test
+        if not isinstance(subject, ast.Attribute) or subject.attr == "training":
+            return None
+        value = self.resolve(subject)
+        if not isinstance(test, ast.Compare):
+            return value if type(value) is bool else None
+        if value is UNKNOWN or [self.resolve(each) for each in test.comparators] != [None]:
+            return None
+        return {ast.Is: value is None, ast.IsNot: value is not None}.get(type(test.ops[0]))
+
+    def _made(self, call: ast.Call) -> Any:
+        """For `nn.ReLU()(x)`, a module like the one that each call makes."""
+        kind, values = self.resolve(call.func), [*call.args, *(k.value for k in call.keywords)]
+        is_torchs = isinstance(kind, type) and kind.__module__ == nn.ReLU.__module__
+        if not is_torchs or kind in (nn.PReLU, nn.MultiheadAttention):
+            return UNKNOWN
+        known = [self.resolve(value) for value in values]
+        keywords = zip((str(k.arg) for k in call.keywords), known[len(call.args) :], strict=True)
+        with contextlib.suppress(TypeError, AssertionError, ValueError):
+            if not any(value is UNKNOWN for value in known):
+                return kind(*known[: len(call.args)], **dict(keywords))
+        return UNKNOWN
 
     def _bind(self, target: ast.expr, items: ast.expr) -> None:
         if isinstance(target, ast.Name):

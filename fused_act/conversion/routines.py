@@ -28,9 +28,13 @@ _DEEPEST_CALL = 3
 _LEFT_TO_TORCH = (
     *("celu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "logsigmoid", "mish"),
     *("prelu", "rrelu", "softmin", "softshrink", "softsign", "tanhshrink"),
+    *("expit", "special_expit"),
 )
+# As functions, these are mostly in attention, whose classes are better left as they are.
+_SOFTMAXES = ("softmax", "log_softmax")
 _ACTIVATION_NAMES = frozenset(
-    {"ACT2FN", *_LEFT_TO_TORCH}
+    {"ACT2FN", *_LEFT_TO_TORCH, *_SOFTMAXES}
+    | set(nn.modules.activation.__all__) - {"MultiheadAttention"}
     | {
         callee.name if isinstance(callee, Method) else callee.__name__.lstrip("_")
         for callee, operation in FUNCTIONS.items()
@@ -68,11 +72,13 @@ class Routine:
     sites: list[Site] = field(default_factory=list)
     calls: dict[Any, "Routine"] = field(default_factory=dict)
     """By the node that calls each."""
-    without_kernels: list[str] = field(default_factory=list)
+    without_kernels: dict[Any, str] = field(default_factory=dict)
     problem: str | None = None
     mentions: frozenset[str] = frozenset()
     """The names of activations in code that cannot be read."""
     places: dict[Any, int] = field(default_factory=dict)
+    switched_off: set[Any] = field(default_factory=set)
+    """The nodes in branches that the model's present settings never take."""
 
     def walk(self) -> Iterator["Routine"]:
         yield self
@@ -108,11 +114,21 @@ def routines(module: nn.Module, kind: type) -> Iterator[Routine]:
         name for name, value in held.items() if name != "_modules" and _holds_activation(value)
     }
     walks_itself = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
-    for name, function in _methods(kind).items():
+    for name, function in methods(kind).items():
         if (name == "forward" and walks_itself) or wanted & _names_within(function, name):
             inner = source.decorations(function, name)[-1]
             arguments = dict.fromkeys(inner.__code__.co_varnames[:1], module)
             yield _Search(module, wanted).routine(name, function, arguments, 0)
+    for name, member in _definitions(kind).items():
+        if isinstance(member, (staticmethod, classmethod, property)):
+            inside: Any = member.fget if isinstance(member, property) else member.__func__
+            if isinstance(inside, FunctionType) and (calls := _called_activations(inside)):
+                yield Routine(name, inside, problem="it is not a plain method", mentions=calls)
+
+
+def _called_activations(function: FunctionType) -> frozenset[str]:
+    names = _ACTIVATION_NAMES & source.names_in(function.__code__)
+    return frozenset(filter(str.islower, names))
 
 
 def growth(module: nn.Module) -> float:
@@ -140,13 +156,14 @@ def _holds_activation(value: Any, depth: int = 2) -> bool:
     return callable(value) and is_activation(value)
 
 
-def _methods(kind: type) -> dict[str, FunctionType]:
-    definitions = {
-        name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()
-    }
+def _definitions(kind: type) -> dict[str, Any]:
+    return {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+
+
+def methods(kind: type) -> dict[str, FunctionType]:
     return {
         name: value
-        for name, value in definitions.items()
+        for name, value in _definitions(kind).items()
         if isinstance(value, FunctionType) and (name == "forward" or not hasattr(nn.Module, name))
         if not name.startswith("__")
     }
@@ -167,11 +184,6 @@ def _is_worth_following(function: Any) -> bool:
     return is_method_of_torchs or package not in ("torch", "fused_act", *sys.stdlib_module_names)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
-
-
 def _names_within(function: FunctionType, name: str, depth: int = _DEEPEST_CALL) -> frozenset[str]:
     """Those that it mentions, or that the functions which it names do."""
     inner = source.decorations(function, name)[-1]
@@ -180,7 +192,7 @@ def _names_within(function: FunctionType, name: str, depth: int = _DEEPEST_CALL)
 
 @functools.lru_cache(maxsize=1 << 14)
 def _cached_names(function: FunctionType, code: CodeType, name: str, depth: int) -> frozenset[str]:
-    names = _names_in(code)
+    names = source.names_in(code)
     owner = source.enclosed(function).get("__class__")
     named = [(each, _as_function(function.__globals__.get(each), each)) for each in names]
     if isinstance(owner, type) and name in names:
@@ -210,17 +222,28 @@ class _Search:
             text = source.read(inner)
         except Unreadable as reason:
             found.problem = str(reason)
-            found.mentions = self.wanted & _names_in(inspect.unwrap(inner).__code__)
+            found.mentions = self.wanted & source.names_in(inspect.unwrap(inner).__code__)
             return found
         namespace = source.namespace(inner, arguments)
         names = Names(text.flow.function, namespace)
         found.sites = MethodSites(text.flow, names).sites
         found.places = {node: place for place, node in enumerate(text.nodes)}
+        for node in text.nodes:
+            if (
+                isinstance(node, (ast.If, ast.IfExp))
+                and (truth := names.truth(node.test)) is not None
+            ):
+                branch = node.orelse if truth else node.body
+                found.switched_off.update(
+                    *map(ast.walk, branch if isinstance(branch, list) else [branch])
+                )
         anchors = {node for site in found.sites for node in site.links}
         for call in (node for node in text.flow.order if isinstance(node, ast.Call)):
             callee = names.resolve(call.func)
-            if call not in anchors and not isinstance(callee, nn.Module) and is_activation(callee):
-                found.without_kernels.append(ast.unparse(call.func))
+            is_a_child = isinstance(callee, nn.Module) and not isinstance(call.func, ast.Call)
+            is_softmax = callee is UNKNOWN and getattr(call.func, "attr", None) in _SOFTMAXES
+            if call not in anchors and not is_a_child and (is_softmax or is_activation(callee)):
+                found.without_kernels[call] = source.short(call.func)
             elif depth < _DEEPEST_CALL and (called := self._follow(call, names, depth)):
                 found.calls[call] = called
         return found

@@ -35,6 +35,11 @@ def enclosed(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def names_in(code: CodeType) -> set[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def decorations(function: FunctionType, name: str) -> list[FunctionType]:
     """The function, and then each one that it holds and wraps."""
     found = [function]
@@ -115,3 +120,8 @@ def _meaning(code: CodeType) -> Iterator[Any]:
             yield from _meaning(value)
         elif name not in ("PUSH_NULL", "EXTENDED_ARG"):
             yield name, None if instruction.opcode in (*dis.hasjrel, *dis.hasjabs) else repr(value)
+
+
+def short(node: ast.AST) -> str:
+    text = ast.unparse(node)
+    return text if len(text) <= 40 else f"{text[:37]}..."

@@ -20,8 +20,9 @@ def _count_steps(
     rows_left: tl.tensor, turn: tl.tensor, tile_steps: tl.tuple, TURNS: tl.constexpr
 ) -> tl.tensor:
     tile_rows, steps_per_row = tile_steps
-    steps = tl.minimum(rows_left, tile_rows).to(tl.int32) * steps_per_row - turn
-    return ((tl.maximum(steps, 0) + TURNS - 1).to(tl.uint32) // TURNS).to(tl.int32)
+    rows = tl.minimum(tl.maximum(rows_left, 0).to(tl.uint64), tl.cast(tile_rows, tl.uint64))
+    steps = rows.to(tl.int32) * steps_per_row + (TURNS - 1 - turn)
+    return (steps.to(tl.uint32) // TURNS).to(tl.int32)
 
 
 @triton.jit

@@ -11,11 +11,11 @@ from .links import LINKS, Link
 from .operations import ANCHORS, Role, operation_of, role_of
 
 # On fewer elements, a fused call saves less time than its links take, and memory does not matter.
-# Measured by fused_act.explain on stacks of Linear and of Conv2d layers, on a CPU.
+# Measured on stacks of Linear and of Conv2d layers, on a CPU.
 FEWEST_ELEMENTS = 1 << 15
-# Where torch's own steps are as cheap as a bias and a ReLU, it takes this many times more.
-CHEAP_SITE_FACTOR = 8
-_COSTLY_ACTIVATIONS = ("tanh", "gelu_tanh", "softplus", "elu", "selu")
+# The cheaper torch's own steps are, the more elements it takes.
+CHEAP_SITE_FACTOR, USUAL_SITE_FACTOR = 8, 2
+_COSTLY_ACTIVATIONS = ("tanh", "gelu", "gelu_tanh", "softplus", "elu", "selu")
 
 
 class Found(NamedTuple):
@@ -48,11 +48,13 @@ class Site:
     @property
     def fewest_elements(self) -> int:
         activation = activation_of(self.anchor)
-        is_costly = (activation is not None and activation.name in _COSTLY_ACTIVATIONS) or any(
-            step.role is Role.NORM or (step.role is Role.DROPOUT and _may_be_busy(step))
-            for step in self.steps
-        )
-        return FEWEST_ELEMENTS * (1 if is_costly else CHEAP_SITE_FACTOR)
+        roles = {step.role for step in self.steps}
+        drops = any(step.role is Role.DROPOUT and _may_be_busy(step) for step in self.steps)
+        if drops or Role.NORM in roles or (activation and activation.name in _COSTLY_ACTIVATIONS):
+            return FEWEST_ELEMENTS
+        is_linear = activation is None or ROWS[activation.name].active is not None
+        is_cheap = is_linear and not roles & {Role.MULTIPLY, Role.SQUARE}
+        return FEWEST_ELEMENTS * (CHEAP_SITE_FACTOR if is_cheap else USUAL_SITE_FACTOR)
 
 
 def activation_of(step: Found) -> Activation | None:

@@ -223,14 +223,11 @@ void export_constants(py::module_& m) {
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  static PyMethodDef fast_methods[] = {fast_method<activate>("activate"),
-                                       fast_method<glu>("glu"),
-                                       fast_method<softmax>("softmax"),
-                                       fast_method<normalize>("batch_norm_act"),
-                                       fast_method<all_ordinary>("is_ordinary"),
-                                       fast_method<is_unshared>("is_unshared"),
-                                       fast_method<is_small>("is_small"),
-                                       {}};
+  static PyMethodDef fast_methods[] = {
+      fast_method<activate>("activate"),        fast_method<glu>("glu"),
+      fast_method<softmax>("softmax"),          fast_method<normalize>("batch_norm_act"),
+      fast_method<all_ordinary>("is_ordinary"), fast_method<is_unshared>("is_unshared"),
+      fast_method<is_small>("is_small"),        {}};
   if (PyModule_AddFunctions(m.ptr(), fast_methods) != 0) throw py::error_already_set();
   m.attr("KERNEL_IDS") = kernel_ids = py::dict().release();
   m.def("plan", torch::wrap_pybind_function(plan));

@@ -36,12 +36,23 @@ def activate(
             return output
     chain = _ALONE if chain is None else chain
     check(input, chain, inplace)
+    if _would_round_a_number(input, chain.residual, chain.gate):
+        wide = activate(activation, input.float(), False, chain)
+        return input.copy_(wide) if inplace else wide.to(input.dtype)
     if eager and native.is_ordinary(input, chain.bias, chain.residual, chain.gate):
         return _activate_ordinary(activation, input, inplace, chain)
     if choice.backend in (AUTO, CPP) and operators.serves(activation, input, chain):
         return operators.activate(activation, input, chain, inplace)
     _permit_reference(input)
     return reference.activate(activation, input, chain, inplace)
+
+
+def _would_round_a_number(input: Tensor, *operands: Tensor | None) -> bool:
+    """A 0-dim operand does not widen a 16-bit result, but torch computes with it unrounded."""
+    if is_symbolic(input, *operands) or input.dtype not in reference.NARROW_DTYPES:
+        return False
+    has_one = any(t is not None and t.dim() == 0 and t.dtype != input.dtype for t in operands)
+    return has_one and result_dtype(input, *operands) == input.dtype
 
 
 def _activate_ordinary(
@@ -127,7 +138,7 @@ def batch_norm_act(
     if residual is not None:
         check(input, Chain(residual=residual))
     if eager and residual is not None and native.is_ordinary(input, residual):
-        if result_dtype(input, residual) != input.dtype:
+        if result_dtype(input, residual) != input.dtype or _would_round_a_number(input, residual):
             return _in_two_steps(activation, input, running, settings, residual)
         if (matched := _match(residual, input, input.dtype)) is not residual:
             return batch_norm_act(activation, input, running, *settings, matched)

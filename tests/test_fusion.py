@@ -254,3 +254,14 @@ class TestWhatIsSaved:
     def test_nothing_is_saved_without_grad(self, target, name):
         with torch.no_grad():
             assert self.saved(name, dropout=0.5) == 0
+
+
+@each("inplace", [False, True])
+@each("size, number", [(0.25, 65536.0), (1000.0, 1e-8)])
+def test_a_0_dim_operand_is_not_rounded_to_16_bits(target, inplace, size, number):
+    x = torch.tensor([size, -size], dtype=torch.float16)
+    gate = torch.tensor(number, device="cpu")
+    expected = torch.tensor([size * number, 0], dtype=torch.float16)
+    assert_identical(ours.relu(x.clone(), inplace, gate=gate), expected)
+    far = torch.tensor(-70000.0, device="cpu")
+    assert ours.leaky_relu(x, 0.5, inplace, residual=far).isfinite().all()

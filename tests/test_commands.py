@@ -86,7 +86,7 @@ def test_the_benchmarks_converted_patterns_are_fused():
     converted = [name for name in PATTERNS if "convert" in PATTERNS[name].interfaces]
     assert len(converted) >= 6
     for name in converted:
-        arguments, _ = Case(name, (8, 6)).tensors()
+        arguments, _ = Case(name, (512, 512)).tensors()
         node = PATTERNS[name].interfaces["convert"](*arguments).grad_fn
         assert node.name().startswith("Fused")
         earlier = {before.name() for before, _ in node.next_functions if before}

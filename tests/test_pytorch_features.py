@@ -99,10 +99,11 @@ def test_compile_with_dynamic_shapes(model, plain):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    has_ours = isinstance(model, (Functional, Modules))  # A converted model's code is its own.
     for rows, compiles, uses_operators in (
         (5, True, False),
         (11, False, False),
-        (5000, True, True),
+        (5000, has_ours, has_ours),
         (7001, False, False),
     ):
         graphs.clear()

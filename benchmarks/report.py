@@ -187,7 +187,7 @@ def machine(stored: dict[str, Any]) -> str:
         run = f"commit {commit} on {stored['instruction_sets'][section]}"
         runs.setdefault(run, []).append(section)
     usual, *others = sorted(runs, key=lambda run: -len(runs[run]))
-    exceptions = "".join(f" Sections {', '.join(runs[run])}: {run}." for run in others)
+    exceptions = "".join(f" For {', '.join(runs[run])}: {run}." for run in others)
     versions = f"torch {stored['torch']}, Python {stored['python']}"
     return f"{stored['hardware']}; {versions}; {usual}.{exceptions}"
 

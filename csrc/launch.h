@@ -38,6 +38,8 @@ enum Slot { kInput, kResidual, kGate, kGrad, kOutput, kGradResidual, kGradGate, 
 constexpr int kFirstWritten = kOutput;
 // The second pass has no residual. It reads the gradient of a gradient, and writes that of kGrad.
 constexpr Slot kUpstream = kResidual, kGradGrad = kGradResidual;
+// Only forward reads the skip, and only it has no gradient to read.
+constexpr Slot kSkip = kGrad;
 
 // Channel c is at data[c * stride].
 struct PerChannel {
@@ -81,14 +83,17 @@ enum Feature : Features {
   // The second pass differentiates the gate's gradient, and not the input's.
   kOfGate = 1 << 17,
   kWantGrad = 1 << 18,
+  // Of forward alone. With the second, dropout keeps what kPassed says, and draws nothing.
+  kWithSkip = 1 << 19,
+  kKeptFromMask = 1 << 20,
 };
 
 // The feature sets that kernels are compiled for. Within a set, features are tested at run time;
 // leaving some out spares their branches and, above all, their registers.
 constexpr Features kLoneFeatures =
     kWithPassed | kWithPositive | kFromMasks | kFromOutput | kWantInput;
-constexpr Features kUngatedFeatures =
-    kLoneFeatures | kWithBias | kWithResidual | kWithGain | kWithDropout | kWantSums;
+constexpr Features kUngatedFeatures = kLoneFeatures | kWithBias | kWithResidual | kWithGain |
+                                      kWithDropout | kKeptFromMask | kWithSkip | kWantSums;
 constexpr Features kChainFeatures =
     ~(kWithNorm | kWantResidual | kThroughStatistics | kOfGate | kWantGrad);
 constexpr Features kNormFeatures = (kLoneFeatures & ~kFromOutput) | kWithNorm | kWithResidual |
@@ -149,6 +154,7 @@ struct Launch {
     if (pass == Pass::kMoments) return 2;
     return !(features & kWantSums) ? 0 : features & kWithNorm ? 2 : 1;
   }
+  bool reads_masks() const { return pass != Pass::kForward || features & kKeptFromMask; }
   FA_INLINE DType sum_dtype() const {
     return pass == Pass::kMoments ? DType::kFloat64 : wide(dtype);
   }

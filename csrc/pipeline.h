@@ -1,7 +1,7 @@
 // The formula and its two derivatives for one pack of elements, once for the CPU and for CUDA:
 //
 //   z = (input - center) * scale + bias + residual
-//   y = dropout(clamp(gain * act(z) * gate))
+//   y = skip + dropout(clamp(gain * act(z) * gate))
 //
 // A pack is `Io::kVectors` vectors: SIMD registers on the CPU, one thread's scalars on a GPU. `Io`
 // moves packs and bit masks to and from memory.
@@ -102,12 +102,13 @@ class Pipeline {
       FA_EACH(i) y[i] = m_.at_most(m_.at_least(y[i], -limit), limit);
     }
     if (has(kWithDropout)) {
-      const Bits kept = io.draw_kept();
+      const Bits kept = has(kKeptFromMask) ? io.load_mask(kPassed) : io.draw_kept();
       scale(y, scalars_.keep_scale);
       keep_only(y, kept);
       passed &= kept;
     }
     if (has(kWithPassed)) io.store_mask(kPassed, passed);
+    if (has(kWithSkip)) add(y, io.load(kSkip));
     io.store(kOutput, y);
   }
 
@@ -194,6 +195,7 @@ class Pipeline {
   FA_INLINE bool has(Features any) const { return (kPossible & any) && (features_ & any); }
 
   static FA_INLINE void scale(Values& values, S factor) { FA_EACH(i) values[i] *= factor; }
+  static FA_INLINE void add(Values& values, const Values& to) { FA_EACH(i) values[i] += to[i]; }
   static FA_INLINE void multiply(Values& values, const Values& by) {
     FA_EACH(i) values[i] *= by[i];
   }
@@ -231,10 +233,7 @@ class Pipeline {
       z = io.load(kInput);
       if (has(kWithBias)) FA_EACH(i) z[i] += io.table(kBias, i);
     }
-    if (has(kWithResidual)) {
-      const Values residual = io.load(kResidual);
-      FA_EACH(i) z[i] += residual[i];
-    }
+    if (has(kWithResidual)) add(z, io.load(kResidual));
     return z;
   }
 

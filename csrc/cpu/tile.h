@@ -19,7 +19,7 @@ class TileRunner {
         tiling_(tiling),
         loops_(loops),
         loop_(loops.elementwise(launch)),
-        draws_(launch.pass == Pass::kForward && launch.features & kWithDropout),
+        draws_(launch.features & kWithDropout && !launch.reads_masks()),
         across_gaps_(reads_across_gaps(launch)),
         gaps_inside_(box_.row && box_.row != tiling.width && !across_gaps_),
         by_row_(draws_ || gaps_inside_ || gathers(launch)),
@@ -116,7 +116,7 @@ class TileRunner {
     for (int i = 0; i < kMasks; ++i) {
       if (!launch_.masks[i]) continue;
       run.masks[i] = partial ? last_bytes[i] : launch_.masks[i] + first / 8;
-      if (partial && launch_.pass == Pass::kBackward) {
+      if (partial && launch_.reads_masks()) {
         memcpy(last_bytes[i], launch_.masks[i] + first / 8, mask_bytes);
       }
     }
@@ -130,7 +130,7 @@ class TileRunner {
         scatter(buffers_[slot], rows_of(launch_.operands[slot]));
     }
     for (int i = 0; i < kMasks; ++i) {
-      if (partial && launch_.masks[i] && launch_.pass == Pass::kForward) {
+      if (partial && launch_.masks[i] && !launch_.reads_masks()) {
         memcpy(launch_.masks[i] + first / 8, last_bytes[i], mask_bytes);
       }
     }

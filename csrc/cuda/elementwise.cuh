@@ -24,8 +24,8 @@ class ThreadIo {
   static constexpr bool kReadsOperands = !(kBackward && kOnlyMasks<Act, kPossible>);
 
   // The operands that every launch of this kernel reads.
-  static constexpr int kStreams =
-      !kForward + kReadsOperands + !!(kRequired & kWithResidual) + !!(kRequired & kWithGate);
+  static constexpr int kStreams = !kForward + kReadsOperands + !!(kRequired & kWithResidual) +
+                                  !!(kRequired & kWithGate) + !!(kRequired & kWithSkip);
   static constexpr int kBytes = variant<Act, T>(kIndex).bytes_in_flight();
 
  public:
@@ -59,15 +59,15 @@ class ThreadIo {
     if (kReadsOperands && has(kWithResidual)) fetch_operand(kResidual);
     if (has(kWithGate)) fetch_operand(kGate);
     if (kPass == Pass::kSecond) fetch_operand(kUpstream);
-    if (kForward) return;
-    fetch_operand(kGrad);
-    if (has(kWithPassed)) fetched.masks[kPassed] = *strip_.address(kPassed, step);
-    if (Act::kShape == Shape::kLeaky && has(kWithPositive))
+    if (!kForward || has(kWithSkip)) fetch_operand(kForward ? kSkip : kGrad);
+    if (has(kForward ? kKeptFromMask : kWithPassed))
+      fetched.masks[kPassed] = *strip_.address(kPassed, step);
+    if (!kForward && Act::kShape == Shape::kLeaky && has(kWithPositive))
       fetched.masks[kPositive] = *strip_.address(kPositive, step);
   }
 
   FA_DEVICE void load_seed_and_tables(const Plan& plan) {
-    if (kForward && has(kWithDropout)) seed_ = launch_.seed.read();
+    if (kForward && has(kWithDropout) && !has(kKeptFromMask)) seed_ = launch_.seed.read();
     if (!kReadsOperands || !has(kWithBias | kWithNorm)) return;
     const LaneChannels channels(plan, strip_.column());
     FA_UNROLL

@@ -30,7 +30,7 @@ struct Variant {
   }
 };
 
-constexpr int kVariants = 21;
+constexpr int kVariants = 24;
 
 // The first that serves a launch is taken.
 template <class Act, class T>
@@ -46,19 +46,23 @@ FA_INLINE constexpr Variant variant(int index) {
   constexpr Features kWants = kWantInput | kWantSums, kMaskedNorm = kWithNorm | kFromMasks;
   // A residual before a smooth activation, or a gate after another, is rare. So is fp64.
   constexpr int kAll = sizeof(T) < 8, kIfSmooth = kAll && kSmooth, kIfLinear = kAll && !kSmooth;
-  constexpr int kGeneral = 1 + kAll;
+  constexpr int kGeneral = 1 + kAll, kIfIdentity = kAll && Act::kShape == Shape::kLinear;
+  constexpr Features kReplayed = kWithDropout | kKeptFromMask;
   constexpr Variant kTable[kVariants] = {
       {kForward, kFlat, 0, kSaving, 2 + 2 * kAll},
       {kBackward, kFlat, kWantInput, kSaving, 2 + (kSmooth ? 1 : 2) * kAll},
 
       {kForward, kAligned, 0, kScaled, 3 * kAll},
       {kForward, kAligned, kWithDropout, kSaving | kWithBias | kDropout, 3 * kAll},
+      {kForward, kAligned, kWithDropout | kWithSkip, kSaving | kWithBias, 3 * kIfIdentity},
+      {kForward, kAligned, kReplayed, kWithBias, 3 * (kIfSmooth || kIfIdentity)},
       {kForward, kAligned, kWithResidual, kSaving | kWithBias, 3 * kIfLinear},
       {kBackward, kAligned, 0, kScaled | kDropout | kWants, (kSmooth || kLeaky ? 2 : 3) * kAll},
 
       {kForward, kAligned, kWithGate, 0, 3 * kIfSmooth},
       {kBackward, kAligned, kWithGate, kWantInput | kWantGate, 2 * kIfSmooth},
       {kForward, kAligned, kWithGate, kGated, 3 * kIfSmooth},
+      {kForward, kAligned, kWithGate | kReplayed, kWithBias, 3 * kIfSmooth},
       {kBackward, kAligned, kWithGate, kGated | kWants | kWantGate, 2 * kIfSmooth},
 
       {kForward, kAligned, kWithNorm, 0, 3 * kAll},

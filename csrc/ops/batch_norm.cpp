@@ -45,10 +45,7 @@ class BatchNormAct {
     if (kernels_) {
       const at::Tensor input = layout_.densified(materialized(inputs[kMain]));
       compute_statistics(input, inputs, statistics);
-      Call call = prepare(Pass::kForward, features, statistics);
-      call.read(kInput, input);
-      call.read(kResidual, inputs[kItsResidual]);
-      call.write(kOutput, output);
+      Call call = forward_call(features, statistics, input, inputs[kItsResidual], output);
       for (const Mask mask : {kPassed, kPositive}) call.mask(mask, masks[mask]);
       call.run();
     } else {
@@ -78,8 +75,7 @@ class BatchNormAct {
     for (const size_t i : {kItsWeight, kItsBias}) {
       if (wants[i]) grads[i] = allocate(channels_, saved[i].options());
     }
-    const at::Tensor statistics = saved[kItsStatistics].to(table_options()).contiguous();
-    TORCH_CHECK(statistics.numel() == kStatistics * channels_, "the saved statistics changed size");
+    const at::Tensor statistics = conformed_statistics(saved[kItsStatistics]);
     const auto prepare_pass = [&](Features wanted) {
       const Features unneeded = features_ & kFromMasks ? kWithResidual : 0;
       Call call = prepare(Pass::kBackward, (features_ & ~unneeded) | wanted, statistics);
@@ -118,7 +114,45 @@ class BatchNormAct {
     return grads;
   }
 
+  friend std::optional<Replay> replay_of(const BatchNormAct& operation) {
+    using Source = Replay::Source;
+    if (!operation.kernels_) return std::nullopt;
+    const Features features = operation.features_;
+    const Source::Kind residual = !(features & kWithResidual) ? Source::kAbsent
+                                  : features & kFromMasks     ? Source::kEdge
+                                                              : Source::kSaved;
+    const auto run = [operation](const std::vector<at::Tensor>& tensors) {
+      const KernelScope scope(operation.layout_.options().device());
+      const at::Tensor statistics = operation.conformed_statistics(tensors[1]);
+      at::Tensor output = operation.layout_.empty();
+      const Features wanted = operation.features_ & ~kSavingFeatures;
+      operation.forward_call(wanted, statistics, tensors[0], tensors[2], output).run();
+      return output;
+    };
+    return Replay{
+        {{Source::kSaved, kMain}, {Source::kSaved, kItsStatistics}, {residual, kItsResidual}}, run};
+  }
+
+  friend std::optional<MaskReplay> mask_replay_of(const BatchNormAct& operation) {
+    return mask_replay(operation.kernels_, operation.formula_, operation.features_, kItsPassed);
+  }
+
  private:
+  Call forward_call(Features features, const at::Tensor& statistics, const at::Tensor& input,
+                    const at::Tensor& residual, const at::Tensor& output) const {
+    Call call = prepare(Pass::kForward, features, statistics);
+    call.read(kInput, input);
+    call.read(kResidual, residual);
+    call.write(kOutput, output);
+    return call;
+  }
+
+  // What comes back from saved-tensor hooks need not be what was saved.
+  at::Tensor conformed_statistics(const at::Tensor& saved) const {
+    TORCH_CHECK(saved.numel() == kStatistics * channels_, "the saved statistics changed size");
+    return saved.to(table_options()).contiguous();
+  }
+
   Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
                            const Request<kInputs>& request) const {
     const KernelSlope slope(kernels_, formula_, features_);

@@ -16,12 +16,12 @@ std::vector<at::Tensor> halves(const at::Tensor& whole, int64_t dim) {
   return whole.split_with_sizes({length, length}, dim);
 }
 
-Features choose_saving(const Formula& formula, bool gated, bool inplace) {
+Features choose_saving(const Formula& formula, bool gated, bool skips, bool inplace) {
   if (formula.is_piecewise_linear() && !gated) return formula.saving_masks();
   const FromOutput rule = formula.traits().from_output;
   const bool invertible = rule == FromOutput::kAlways ||
                           (rule == FromOutput::kInPlaceIfPositiveA && inplace && formula.a > 0);
-  const bool ends_with_activation = !gated && formula.gain == 1 && !formula.clamp;
+  const bool ends_with_activation = !gated && !skips && formula.gain == 1 && !formula.clamp;
   if (formula.dropout > 0) return kWithPassed;
   return invertible && ends_with_activation ? kFromOutput : 0;
 }
@@ -33,10 +33,11 @@ Elementwise::Elementwise(const Kernels* kernels, const Formula& formula, const I
     : kernels_(kernels),
       formula_(formula),
       halves_dim_(halves_dim),
-      layout_(halves_dim ? halves(inputs[kMain].tensor_data(), *halves_dim)[1] : inputs[kMain]) {
+      layout_(halves_dim ? halves(inputs[kMain].tensor_data(), *halves_dim)[1] : inputs[kMain]),
+      skips_(inputs[kItsSkip].defined()) {
   if (inputs[kItsBias].defined()) bias_type_ = inputs[kItsBias].scalar_type();
   const bool gated = halves_dim || inputs[kItsGate].defined();
-  features_ = choose_saving(formula, gated, inplace) | (gated ? kWithGate : 0) |
+  features_ = choose_saving(formula, gated, skips_, inplace) | (gated ? kWithGate : 0) |
               (inputs[kItsBias].defined() ? kWithBias : 0) |
               (inputs[kItsResidual].defined() ? kWithResidual : 0);
 }
@@ -57,6 +58,18 @@ Launch Elementwise::launch(Features features) const {
   return launch;
 }
 
+Call Elementwise::forward_call(const Inputs& operands, Features features,
+                               const at::Tensor& output) const {
+  Call call(*kernels_, layout_, launch(features | (skips_ ? kWithSkip : 0)), Pass::kForward);
+  call.read(kInput, operands[kMain]);
+  call.read(kResidual, operands[kItsResidual]);
+  call.read(kGate, operands[kItsGate]);
+  call.read(kSkip, operands[kItsSkip]);
+  call.bias(operands[kItsBias]);
+  call.write(kOutput, output);
+  return call;
+}
+
 at::Tensor Elementwise::forward(const Inputs& inputs, Saved* saved, const at::Tensor& into) const {
   const KernelScope scope(layout_.options().device());
   const Features features = saved ? features_ : features_ & ~kSavingFeatures;
@@ -67,12 +80,7 @@ at::Tensor Elementwise::forward(const Inputs& inputs, Saved* saved, const at::Te
   if (features & kWithPositive) masks[kPositive] = layout_.empty_mask();
 
   if (kernels_) {
-    Call call(*kernels_, layout_, launch(features), Pass::kForward);
-    call.read(kInput, operands[kMain]);
-    call.read(kResidual, operands[kItsResidual]);
-    call.read(kGate, operands[kItsGate]);
-    call.bias(operands[kItsBias]);
-    call.write(kOutput, output);
+    Call call = forward_call(operands, features, output);
     for (const Mask mask : {kPassed, kPositive}) call.mask(mask, masks[mask]);
     DrawnSeed drawn;
     if (formula_.dropout > 0 && formula_.dropout < 1 && layout_.size() > 0) {
@@ -85,18 +93,63 @@ at::Tensor Elementwise::forward(const Inputs& inputs, Saved* saved, const at::Te
   }
 
   if (saved) {
-    if (saves_operands()) std::copy(inputs.begin(), inputs.end(), saved->begin());
+    if (saves_operands()) std::copy_n(inputs.begin(), kItsSkip, saved->begin());
     if (features & kFromOutput) (*saved)[kMain] = output;
     std::move(masks.begin(), masks.end(), saved->begin() + kItsPassed);
   }
   return output;
 }
 
+std::optional<Replay> replay_of(const Elementwise& operation) {
+  using E = Elementwise;
+  using Source = Replay::Source;
+  const Formula& formula = operation.formula_;
+  const Features features = operation.features_;
+  const bool drops = formula.dropout > 0;
+  // The mask may also clear what the activation or the clamp cut off, which is not always 0.
+  const Shape shape = formula.traits().shape;
+  const bool clears_only_zeros =
+      !formula.clamp && (shape == Shape::kLinear || shape == Shape::kLeaky || formula.is_relu());
+  if (!operation.kernels_ || (drops && features & kFromMasks && !clears_only_zeros))
+    return std::nullopt;
+
+  const Source::Kind operand = operation.saves_operands() ? Source::kSaved : Source::kEdge;
+  const auto source = [](bool is_present, Source::Kind kind, size_t position) {
+    return Source{is_present ? kind : Source::kAbsent, position};
+  };
+  const auto run = [operation, drops](const std::vector<at::Tensor>& tensors) {
+    const KernelScope scope(operation.layout_.options().device());
+    E::Inputs inputs;
+    std::copy_n(tensors.begin(), E::kInputs, inputs.begin());
+    const Features wanted = (operation.features_ & ~kSavingFeatures) | (drops ? kKeptFromMask : 0);
+    at::Tensor output = operation.layout_.empty();
+    Call call = operation.forward_call(operation.split(inputs), wanted, output);
+    call.mask(kPassed, tensors.back());
+    call.run();
+    return output;
+  };
+  return Replay{
+      {source(true, operand, E::kMain), source(features & kWithBias, operand, E::kItsBias),
+       source(features & kWithGate && !operation.halves_dim_, operand, E::kItsGate),
+       source(features & kWithResidual, operand, E::kItsResidual),
+       source(operation.skips_, Source::kEdge, E::kItsSkip),
+       source(drops, Source::kSaved, E::kItsPassed)},
+      run};
+}
+
+std::optional<MaskReplay> mask_replay_of(const Elementwise& operation) {
+  if (operation.skips_) return std::nullopt;
+  return mask_replay(operation.kernels_, operation.formula_, operation.features_,
+                     Elementwise::kItsPassed);
+}
+
 Elementwise::Inputs Elementwise::backward(const at::Tensor& grad, const Saved& saved,
                                           const Request<kInputs>& request) const {
   const bool on_kernels = kernels_ && kernels_can_differentiate(grad, saved);
-  return on_kernels ? kernel_backward(grad, saved, request.wants)
-                    : recorded_backward(grad, saved, request);
+  Inputs grads = on_kernels ? kernel_backward(grad, saved, request.wants)
+                            : recorded_backward(grad, saved, request);
+  if (request.wants[kItsSkip]) grads[kItsSkip] = grad;
+  return grads;
 }
 
 at::Tensor Elementwise::bias_gradient(const PartialSums& partial) const {

@@ -10,9 +10,10 @@ namespace fused_act {
 class Elementwise {
  public:
   static constexpr auto kName = "FusedAct";
-  // What is saved has the inputs' positions, and then the masks. The output stands at kMain.
-  enum : size_t { kMain, kItsBias, kItsGate, kItsResidual, kInputs };
-  enum : size_t { kItsPassed = kInputs, kItsPositive, kSaved };
+  // What is saved has the inputs' positions, up to the skip, and then the masks. The output stands
+  // at kMain.
+  enum : size_t { kMain, kItsBias, kItsGate, kItsResidual, kItsSkip, kInputs };
+  enum : size_t { kItsPassed = kItsSkip, kItsPositive, kSaved };
   using Inputs = Tensors<kInputs>;
   using Saved = Tensors<kSaved>;
 
@@ -30,10 +31,14 @@ class Elementwise {
 
   bool saves_operands() const { return !(features_ & (kFromMasks | kFromOutput)); }
 
+  friend std::optional<Replay> replay_of(const Elementwise& operation);
+  friend std::optional<MaskReplay> mask_replay_of(const Elementwise& operation);
+
  private:
   template <class Array>
   Array split(Array tensors) const;
   Launch launch(Features features) const;
+  Call forward_call(const Inputs& operands, Features features, const at::Tensor& output) const;
   at::Tensor bias_gradient(const PartialSums& partial) const;
   Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
                            const Request<kInputs>& request) const;
@@ -44,7 +49,8 @@ class Elementwise {
   Formula formula_;
   std::optional<int64_t> halves_dim_;
   Layout layout_;
-  Features features_;
+  Features features_;  // Without kWithSkip, which is of no concern to backward.
+  bool skips_;
   at::ScalarType bias_type_ = at::ScalarType::Undefined;
 };
 

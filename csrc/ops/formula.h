@@ -45,6 +45,8 @@ struct Formula {
     return std::string_view(traits().name) == Act::kName;
   }
 
+  bool is_relu() const { return is<Threshold>() && a == 0 && b == 0; }
+
   // Those that the scalars imply.
   Features features() const {
     return (gain != 1 ? kWithGain : 0) | (clamp ? kWithClamp : 0) |

@@ -11,6 +11,7 @@
 #include <array>
 
 #include "eager.h"
+#include "replay.h"
 
 namespace fused_act {
 
@@ -46,12 +47,21 @@ class KernelScope {
   at::AutoDispatchBelowADInplaceOrView below_autograd_;
 };
 
+class RecordedNode : public torch::autograd::Node {
+ public:
+  virtual const torch::autograd::SavedVariable& saved_variable(size_t position) const = 0;
+  virtual std::optional<Replay> replay() const = 0;
+  virtual std::optional<MaskReplay> mask_replay() const = 0;
+
+  uint32_t output_version = 0;
+};
+
 // An Operation has kName, kInputs and kSaved, and
 //   Tensor forward(const Tensors<kInputs>&, Tensors<kSaved>* saved_or_null, const Tensor& into)
 //   Tensors<kInputs> backward(const Tensor& grad, const Tensors<kSaved>&, const Request<kInputs>&)
-// Its first input is the main one, and its last the residual, if it has more than one.
+// Its first input is the main one. Its fourth, or else its last, has that shape too.
 template <class Operation>
-class BackwardNode final : public torch::autograd::Node {
+class BackwardNode final : public RecordedNode {
   using Variables = torch::autograd::variable_list;
 
  public:
@@ -63,6 +73,12 @@ class BackwardNode final : public torch::autograd::Node {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (auto& variable : saved) variable.reset_data();
   }
+
+  const torch::autograd::SavedVariable& saved_variable(size_t position) const override {
+    return saved.at(position);
+  }
+  std::optional<Replay> replay() const override { return replay_of(operation); }
+  std::optional<MaskReplay> mask_replay() const override { return mask_replay_of(operation); }
 
   const Operation operation;
   std::array<torch::autograd::SavedVariable, Operation::kSaved> saved;
@@ -77,7 +93,8 @@ class BackwardNode final : public torch::autograd::Node {
     Request<Operation::kInputs> request;
     for (size_t i = 0; i < Operation::kInputs; ++i)
       request.wants[i] = task_should_compute_output(i);
-    request.anchor = next_edge(0).is_valid() ? next_edge(0) : next_edges().back();
+    request.anchor =
+        next_edge(next_edge(0).is_valid() ? 0 : std::min<size_t>(3, num_outputs() - 1));
     auto results = operation.backward(grads[0], tensors, request);
     return Variables(std::make_move_iterator(results.begin()),
                      std::make_move_iterator(results.end()));
@@ -128,6 +145,7 @@ at::Tensor run_recorded(Operation operation, const Tensors<Operation::kInputs>& 
   } else {
     torch::autograd::set_history(output, node);
   }
+  node->output_version = output._version();
   for (size_t i = 0; i < saved.size(); ++i) {
     if (!saved[i].defined()) continue;
     const bool is_output = saved[i].is_same(output);

@@ -16,6 +16,7 @@
 #include "../polynomials.h"
 #include "arguments.h"
 #include "fastcall.h"
+#include "replay.h"
 
 namespace fused_act {
 namespace {
@@ -42,8 +43,8 @@ bool is_alone(const Formula& formula, const Elementwise::Inputs& inputs) {
 
 // The fields of fused_act.chain.Chain.
 void read_chain(Arguments& arguments, handle chain, Formula& formula, Elementwise::Inputs& inputs) {
-  enum { kBias, kBiasDim, kResidual, kGate, kGain, kClamp, kDropout, kTraining, kSigmoidGate };
-  const auto field = tuple_items<kSigmoidGate + 1>(chain);
+  enum { kBias, kBiasDim, kResidual, kGate, kGain, kClamp, kDropout, kTraining, kSigmoid, kSkip };
+  const auto field = tuple_items<kSkip + 1>(chain);
   const at::Tensor& x = inputs[Elementwise::kMain];
   if (!field[kBias].is_none()) {
     formula.bias_dim = arguments.dim(x, field[kBiasDim]);
@@ -51,12 +52,13 @@ void read_chain(Arguments& arguments, handle chain, Formula& formula, Elementwis
   }
   inputs[Elementwise::kItsResidual] = arguments.like(x, field[kResidual]);
   inputs[Elementwise::kItsGate] = arguments.like(x, field[kGate]);
+  inputs[Elementwise::kItsSkip] = arguments.like(x, field[kSkip]);
   formula.gain = arguments.number(field[kGain]);
   if (!field[kClamp].is_none()) formula.clamp = arguments.number(field[kClamp]);
   const double dropout = arguments.number(field[kDropout]);
   arguments.require(formula.clamp.value_or(0) >= 0 && dropout >= 0 && dropout <= 1);
   formula.dropout = arguments.flag(field[kTraining]) ? dropout : 0;
-  formula.sigmoid_gate = arguments.flag(field[kSigmoidGate]);
+  formula.sigmoid_gate = arguments.flag(field[kSigmoid]);
 }
 
 py::object activate(handle backend, handle activation, handle input, handle inplace, handle chain) {
@@ -209,6 +211,7 @@ void export_constants(py::module_& m) {
   FA_EXPORT(WithPassed), FA_EXPORT(WithPositive), FA_EXPORT(FromMasks), FA_EXPORT(FromOutput);
   FA_EXPORT(WantInput), FA_EXPORT(WantResidual), FA_EXPORT(WantGate), FA_EXPORT(WantSums);
   FA_EXPORT(ThroughStatistics), FA_EXPORT(OfGate), FA_EXPORT(WantGrad);
+  FA_EXPORT(WithSkip), FA_EXPORT(KeptFromMask);
 #undef FA_EXPORT
   m.attr("FEATURES") = features;
   m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();
@@ -267,6 +270,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("WITH_CUDA") = false;
 #endif
   export_constants(m);
+  export_replays(m);
 }
 
 }  // namespace fused_act

@@ -8,7 +8,7 @@ from . import by_channel, pipeline, strip
 from . import elementary as m
 from .by_channel import COLUMNS, quotient
 from .jit import kernel
-from .pipeline import BACKWARD, MOMENTS, WITH_NORM
+from .pipeline import BACKWARD, KEPT_FROM_MASK, MOMENTS, WITH_NORM
 
 FLAT, ALIGNED, ANY = map(tl.constexpr, range(3))
 OFFSET_WEIGHT = tl.constexpr(native.OFFSET_WEIGHT)
@@ -160,7 +160,8 @@ def elementwise_kernel(
     depth: tl.constexpr = _depth(
         streams, PASS == BACKWARD and streams > 1 and bias is not None, FORM
     )
-    batch = strip.fetch_batch(own, 0, depth, PASS == BACKWARD)
+    reads_masks: tl.constexpr = PASS == BACKWARD or KEPT_FROM_MASK & FEATURES != 0
+    batch = strip.fetch_batch(own, 0, depth, reads_masks)
 
     planes, periods = (inner, by_inner), (channels, by_channels)
     in_first_plane = None
@@ -199,7 +200,7 @@ def elementwise_kernel(
             operands, masks, first, lane, step_elements, thread_steps, lane_steps, done
         )
         current = strip.arrived(batch)
-        batch = strip.fetch_batch(rest, depth, depth, PASS == BACKWARD)
+        batch = strip.fetch_batch(rest, depth, depth, reads_masks)
         # Always true, but ptxas would put the loads off until late in a block that they share.
         if strip.copied(steps) > 0:
             for step in tl.static_range(depth):

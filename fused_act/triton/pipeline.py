@@ -21,6 +21,7 @@ from .strip import (
     PASSED,
     POSITIVE,
     RESIDUAL,
+    SKIP,
     UPSTREAM,
 )
 
@@ -44,6 +45,8 @@ WANT_SUMS = _FEATURES["WantSums"]
 THROUGH_STATISTICS = _FEATURES["ThroughStatistics"]
 OF_GATE = _FEATURES["OfGate"]
 WANT_GRAD = _FEATURES["WantGrad"]
+WITH_SKIP = _FEATURES["WithSkip"]
+KEPT_FROM_MASK = _FEATURES["KeptFromMask"]
 
 # The enumerations of csrc/launch.h and csrc/activations.h.
 FORWARD, BACKWARD, MOMENTS, SECOND = map(tl.constexpr, range(4))
@@ -108,11 +111,16 @@ def _forward(
             passed &= tl.abs(y) <= clamp
         y = m.at_most(m.at_least(y, -clamp), clamp)
     if WITH_DROPOUT & FEATURES:
-        kept = strip.draw_kept(io, dropout[0], dropout[1])
+        if KEPT_FROM_MASK & FEATURES:
+            kept = strip.load_mask(io, PASSED)
+        else:
+            kept = strip.draw_kept(io, dropout[0], dropout[1])
         y = tl.where(kept, y * keep_scale, 0.0)
         passed &= kept
     if WITH_PASSED & FEATURES:
         strip.store_mask(io, PASSED, passed)
+    if WITH_SKIP & FEATURES:
+        y += strip.load(io, SKIP)
     strip.store(io, OUTPUT, y)
 
 

@@ -16,7 +16,7 @@ from . import elementary as m
 
 # The enumerations of csrc/launch.h, and the layouts of csrc/python/triton.cpp.
 INPUT, RESIDUAL, GATE, GRAD, OUTPUT, GRAD_RESIDUAL, GRAD_GATE = map(tl.constexpr, range(7))
-UPSTREAM, GRAD_GRAD = RESIDUAL, GRAD_RESIDUAL
+UPSTREAM, GRAD_GRAD, SKIP = RESIDUAL, GRAD_RESIDUAL, GRAD
 PASSED, POSITIVE = map(tl.constexpr, range(2))
 DENSE, STRIDED, REPEATED = map(tl.constexpr, range(3))
 

@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
     def saves_operands(self, gated: bool, ends_the_chain: bool) -> bool:
         """Whether a fused call keeps its operands for backward, and not just bits or its output."""
-        if self.active is not None:
+        if self.active is not None or self.kernel == "identity" or self.is_flat:
             return gated
         return self.backward is not None or not ends_the_chain
 

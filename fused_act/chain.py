@@ -1,5 +1,6 @@
 """The neighbours fused with an activation, and the checks on them."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 
@@ -9,7 +10,7 @@ from torch.fx import Proxy
 
 
 class Fusion(TypedDict, total=False):
-    """The keywords of `dropout(clamp(gain * act(input + bias + residual) * gate))`."""
+    """The keywords of `skip + dropout(clamp(gain * act(input + bias + residual) * gate))`."""
 
     bias: Tensor | None
     bias_dim: int
@@ -19,6 +20,7 @@ class Fusion(TypedDict, total=False):
     clamp: float | None
     dropout: float
     training: bool
+    skip: Tensor | None
 
 
 class Chain(NamedTuple):
@@ -33,6 +35,16 @@ class Chain(NamedTuple):
     dropout: float = 0.0
     training: bool = True
     sigmoid_gate: bool = False
+    skip: Tensor | None = None
+
+    @property
+    def operands(self) -> dict[str, Tensor | None]:
+        """Those that broadcast to the input, and may promote it."""
+        return {"residual": self.residual, "gate": self.gate, "skip": self.skip}
+
+    def with_operands(self, change: Callable[[Tensor], Tensor]) -> "Chain":
+        changed: Any = {name: t if t is None else change(t) for name, t in self.operands.items()}
+        return self._replace(**changed)
 
     @property
     def drop_probability(self) -> float:
@@ -40,7 +52,7 @@ class Chain(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        no_tensors = self.bias is None and self.residual is None and self.gate is None
+        no_tensors = all(tensor is None for tensor in (self.bias, *self.operands.values()))
         return no_tensors and self.gain == 1 and self.clamp is None and self.drop_probability == 0
 
 
@@ -59,7 +71,7 @@ def check_scalars(gain: float, clamp: float | None, dropout: float) -> None:
 def check(input: Tensor, chain: Chain, inplace: bool = False) -> None:
     """Raises for a bad call. Under torch.fx and jit.trace, shapes are left to the recorded ops."""
     check_scalars(chain.gain, chain.clamp, chain.dropout)
-    operands = {"bias": chain.bias, "residual": chain.residual, "gate": chain.gate}
+    operands = {"bias": chain.bias, **chain.operands}
     if is_symbolic(input, *operands.values()) or torch.jit.is_tracing():
         return
     if not isinstance(input, Tensor):

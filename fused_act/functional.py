@@ -2,13 +2,14 @@
 
 Each elementwise function computes, in one pass forward and one backward:
 
-    dropout(clamp(gain * act(input + bias + residual) * gate))
+    skip + dropout(clamp(gain * act(input + bias + residual) * gate))
 
     bias, bias_dim     None, -1    1-D, added along that dimension
     residual           None        added before the activation; broadcasts to the input
     gate               None        multiplies the activation; broadcasts to the input
     gain, clamp        1.0, None   scale, then limit to [-clamp, clamp]
     dropout, training  0.0, True   drop probability, and whether it applies
+    skip               None        added last; broadcasts to the input
 """
 
 import torch
@@ -109,6 +110,11 @@ def softplus(
 ) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x > threshold`."""
     return _fused(Activation("softplus", beta, threshold), input, False, fusion)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """0 with probability `p`, else `x / (1 - p)`. Backward keeps one bit an element."""
+    return routing.dropout(input, p, training, inplace)
 
 
 def relu_(input: Tensor, **fusion: Unpack[Fusion]) -> Tensor:

@@ -14,17 +14,33 @@ def detached(constant: Tensor) -> Tensor:
     return constant
 
 
+def to_bits(flags: Tensor) -> Tensor:
+    """Of contiguous booleans. A product gathers the low bits of a word's bytes in its top byte."""
+    padded = F.pad(flags, (0, -len(flags) % 8)) if len(flags) % 8 else flags
+    return (padded.view(torch.int64) * 0x0102040810204080 >> 56).to(torch.uint8)
+
+
+def from_bits(
+    mask: Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    one: Tensor | None = None,
+) -> Tensor:
+    """`one` for a set bit and 0 for a clear one, by looking up eight at a time."""
+    values = torch.arange(256, device=mask.device)
+    table = (values[:, None] >> values[:8] & 1).to(dtype)
+    table = table if one is None else table * one
+    return table.index_select(0, mask.int()).as_strided(shape, strides)
+
+
 def pack(bits: Tensor, order: Tensor, mask: Tensor) -> None:
-    flat = torch.empty_like(order, dtype=torch.uint8).copy_(bits).as_strided((bits.numel(),), (1,))
-    by_byte = F.pad(flat, (0, -len(flat) % 8)).view(-1, 8)
-    mask.copy_((by_byte << torch.arange(8, dtype=torch.uint8, device=mask.device)).sum(1))
+    flat = torch.empty_like(order, dtype=torch.bool).copy_(bits).as_strided((bits.numel(),), (1,))
+    mask.copy_(to_bits(flat))
 
 
 def unpack(mask: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
-    """1 for a set bit and 0 for a clear one, by looking up eight at a time."""
-    values = torch.arange(256, device=mask.device)
-    table = (values[:, None] >> values[:8] & 1).to(like.dtype)
-    return table.index_select(0, mask.int()).as_strided(like.shape, strides)
+    return from_bits(mask, like.shape, strides, like.dtype)
 
 
 def backward(

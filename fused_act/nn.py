@@ -125,6 +125,14 @@ class GLU(nn.GLU):
             return functional.glu(input, self.dim)
 
 
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.dropout(input, self.p, self.training, self.inplace)
+        else:
+            return functional.dropout(input, self.p, self.training, self.inplace)
+
+
 class SquaredReLU(nn.Module):
     """`relu(x) ** 2`."""
 
@@ -151,7 +159,7 @@ DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
     ours.__bases__[0]: ours
     for ours in (
         *(ReLU, LeakyReLU, Threshold, ReLU6, Sigmoid, Tanh, ELU, SELU, GELU, SiLU, Softplus),
-        *(Softmax, GLU),
+        *(Softmax, GLU, Dropout),
     )
 }
 

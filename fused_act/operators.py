@@ -27,7 +27,8 @@ def serves(activation: Activation, input: Tensor, chain: Chain) -> bool:
         return False
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
 
-    if ROWS[activation.name].active is None or chain.gate is not None or chain.drop_probability > 0:
+    has_tail = chain.gate is not None or chain.skip is not None or chain.drop_probability > 0
+    if ROWS[activation.name].active is None or has_tail:
         return False
     tensors = [tensor for tensor in (input, chain.bias, chain.residual) if tensor is not None]
     return (

@@ -64,7 +64,7 @@ class Formula(NamedTuple):
 
 
 def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, bits: Sequence[Any]) -> None:
-    input, bias, gate, residual = inputs
+    input, bias, gate, residual, skip = inputs
     passed_mask, positive_mask = bits
     z = formula.pre_activation(input, bias, residual)
     keep = philox.keep_mask(output, formula.dropout) if formula.dropout > 0 else None
@@ -83,9 +83,8 @@ def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, bits: Seque
         masks.pack(passed, output, passed_mask)
     scalars = (formula.gain, formula.clamp, formula.dropout, True, formula.sigmoid_gate)
     activation = Activation(formula.kernel, formula.a, formula.b)
-    output.copy_(
-        reference.activate(activation, z, Chain(None, -1, None, gate, *scalars), keep=keep)
-    )
+    chain = Chain(None, -1, None, gate, *scalars, skip)
+    output.copy_(reference.activate(activation, z, chain, keep=keep))
 
 
 def backward(

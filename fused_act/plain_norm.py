@@ -44,7 +44,7 @@ def forward(
     shift = (0 if bias is None else bias) - error * scale
     statistics.copy_(torch.cat((mean, error, inv_std, scale, shift)))
     z = _affine(centered, scale, bias).to(statistics.dtype)
-    plain.forward(formula, (z, None, None, residual), output, bits)
+    plain.forward(formula, (z, None, None, residual, None), output, bits)
 
 
 def backward(

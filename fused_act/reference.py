@@ -33,11 +33,10 @@ def activate(
             return row.in_place(input, a, b)
     if inplace:
         # Autograd may save these, and any of them may share the input's memory.
-        residual, gate = (None if t is None else t.clone() for t in (chain.residual, chain.gate))
-        chain = chain._replace(residual=residual, gate=gate)
+        chain = chain.with_operands(lambda operand: operand.clone())
         return input.copy_(activate(activation, input.clone(), chain, keep=keep))
 
-    dtype = _output_dtype(input, chain.residual, chain.gate)
+    dtype = _output_dtype(input, *chain.operands.values())
     z = pre_activation(input, chain, dtype)
     gate = None if chain.gate is None else widen(chain.gate, dtype)
     p = chain.drop_probability
@@ -55,6 +54,8 @@ def activate(
         y = torch.where(y.abs() <= chain.clamp, y, y.detach().clamp(-chain.clamp, chain.clamp))
     if keep is not None:
         y = torch.where(keep, y * keep_scale(p), 0)
+    if chain.skip is not None:
+        y = y + widen(chain.skip, dtype)
     return y if dtype is None else y.to(dtype)
 
 

@@ -36,10 +36,10 @@ def activate(
             return output
     chain = _ALONE if chain is None else chain
     check(input, chain, inplace)
-    if _would_round_a_number(input, chain.residual, chain.gate):
+    if _would_round_a_number(input, *chain.operands.values()):
         wide = activate(activation, input.float(), False, chain)
         return input.copy_(wide) if inplace else wide.to(input.dtype)
-    if eager and native.is_ordinary(input, chain.bias, chain.residual, chain.gate):
+    if eager and native.is_ordinary(input, chain.bias, *chain.operands.values()):
         return _activate_ordinary(activation, input, inplace, chain)
     if choice.backend in (AUTO, CPP) and operators.serves(activation, input, chain):
         return operators.activate(activation, input, chain, inplace)
@@ -58,13 +58,11 @@ def _would_round_a_number(input: Tensor, *operands: Tensor | None) -> bool:
 def _activate_ordinary(
     activation: Activation, input: Tensor, inplace: bool, chain: Chain
 ) -> Tensor:
-    dtype = result_dtype(input, chain.residual, chain.gate)
+    dtype = result_dtype(input, *chain.operands.values())
     if input.is_floating_point() and dtype.is_floating_point:
         bias = chain.bias
-        matched = chain._replace(
-            bias=bias if bias is None or bias.is_floating_point() else bias.double(),
-            residual=_match(chain.residual, input, dtype),
-            gate=_match(chain.gate, input, dtype),
+        matched = chain.with_operands(lambda operand: _match(operand, input, dtype))._replace(
+            bias=bias if bias is None or bias.is_floating_point() else bias.double()
         )
         output = native.activate(
             choice.backend, activation, input.to(dtype), bool(inplace), matched
@@ -78,6 +76,18 @@ def _activate_ordinary(
     if inplace or chain.is_empty or output.stride() == input.stride():
         return output
     return torch.empty_like(input, dtype=output.dtype).copy_(output)
+
+
+def dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """torch's own op serves the calls that drop nothing, and refuses the bad ones."""
+    drops = training is True and isinstance(p, (float, int)) and 0 < p <= 1
+    if drops and native is not None and not is_dynamo_compiling() and isinstance(input, Tensor):
+        is_ours = native.is_ordinary(input) and input.is_floating_point()
+        if is_ours:
+            return activate(NAMED["identity"], input, inplace, Chain(dropout=p))
+    if drops:
+        _permit_reference(input)
+    return F.dropout(input, p, training, inplace)
 
 
 def glu(activation: Activation, input: Tensor, dim: int) -> Tensor:
@@ -180,9 +190,7 @@ def widened_by_autocast(input: Tensor) -> Tensor:
     return input.float() if _is_widened_by_autocast(input) else input
 
 
-def _match(operand: Tensor | None, input: Tensor, dtype: torch.dtype) -> Tensor | None:
-    if operand is None:
-        return None
+def _match(operand: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
     if operand.device != input.device:
         # A number on the CPU. Unlike a copy, `fill_` neither waits for the GPU nor breaks a graph.
         operand = input.new_empty((), dtype=dtype).fill_(operand)

@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
 from support import interpreter, targets
 
 from fused_act.conversion import sites
+from fused_act.recomputation import packing, scope
 
 interpreter.patch_once_for_each_launch()
 
@@ -51,6 +52,8 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def small_tensors_fuse(request, monkeypatch):
+def small_tensors_count(request, monkeypatch):
     if not request.node.get_closest_marker("default_sizes"):
         monkeypatch.setattr(sites, "FEWEST_ELEMENTS", 0)
+        monkeypatch.setattr(packing, "FEWEST_ELEMENTS", 16)
+        monkeypatch.setattr(scope, "FEWEST_SPARED_BYTES", 0)

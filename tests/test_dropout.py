@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from support import targets
-from support.table import assert_identical, each, each_dtype, with_grads
+from support.table import assert_identical, each, each_dtype, saved_bytes, with_grads
 from torch.utils.checkpoint import checkpoint
 
 import fused_act
@@ -39,6 +39,35 @@ def test_every_back_end_draws_the_same_mask(target, dtype):
     assert_identical(dropped(x, **keywords), expected)
     assert_identical(dropped(x.requires_grad_(), **keywords).detach(), expected)
     assert_identical(dropped(x * 2).detach(), expected)
+
+
+@pytest.mark.kernels
+@each("inplace", [False, True])
+def test_dropout_alone_keeps_one_bit_an_element(target, inplace):
+    x = torch.ones(40, 64, requires_grad=True)
+    for function in (
+        lambda y: ours.dropout(y, 0.3, True, inplace),
+        fused_act.nn.Dropout(0.3, inplace),
+    ):
+        y = x + 1
+        torch.manual_seed(1)
+        assert saved_bytes(lambda f=function: f(x + 1)) == x.numel() // 8
+        torch.manual_seed(1)
+        output = function(y)
+        assert (output is y) == inplace
+        assert_identical(output, dropped(x + 1))
+
+
+def test_dropout_alone_has_torchs_edge_cases():
+    x = torch.ones(9)
+    assert ours.dropout(x, 0.0) is x
+    assert ours.dropout(x, training=False) is x
+    assert fused_act.nn.Dropout().eval()(x) is x
+    assert_identical(ours.dropout(x, 1.0), x * 0)
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        ours.dropout(x, 1.5)
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        ours.dropout(x.long())
 
 
 def test_the_mask_follows_the_seed(target):

@@ -27,8 +27,8 @@ from fused_act import functional as ours
 from fused_act import nn
 from fused_act.activations import ROWS
 
-KEYWORDS = ("bias", "residual", "gate", "gain", "clamp", "dropout")
-COMBINATIONS = [c for n in range(1, 7) for c in itertools.combinations(KEYWORDS, n)]
+KEYWORDS = ("bias", "residual", "gate", "gain", "clamp", "dropout", "skip")
+COMBINATIONS = [c for n in range(1, 8) for c in itertools.combinations(KEYWORDS, n)]
 
 
 def check_combination(name, keywords, dtype, shape=(3, 5, 7), bias_dim=1):
@@ -37,6 +37,7 @@ def check_combination(name, keywords, dtype, shape=(3, 5, 7), bias_dim=1):
         "bias": grid(shape[bias_dim], dtype=dtype),
         "residual": grid(*shape, dtype=dtype),
         "gate": grid(*shape, dtype=dtype),
+        "skip": grid(*shape, dtype=dtype),
     }
     operands = {key: tensor for key, tensor in operands.items() if key in keywords}
     scalars = {key: value for key, value in (("gain", -1.5), ("clamp", 0.7071)) if key in keywords}
@@ -75,6 +76,40 @@ def test_keywords_in_combination(target, name, dtype):
 @each_case
 def test_all_keywords_at_once(target, name):
     check_combination(name, KEYWORDS, torch.float32)
+
+
+@each_dtype
+@each("shape", [(3, 5, 7), (9, 64, 32)])
+def test_bias_dropout_and_skip(target, dtype, shape):
+    check_combination("identity", ["bias", "dropout", "skip"], dtype, shape)
+
+
+def test_a_skip_broadcasts_and_promotes(target):
+    x, skip = grid(6, 40, dtype=torch.bfloat16), grid(40)
+    y, _, grad_skip = with_grads(lambda x, skip: ours.relu(x, skip=skip), [x, skip], x)
+    assert_identical(y, skip + x.relu())
+    assert_identical(grad_skip, x.float().sum(0))
+    with pytest.raises(RuntimeError, match="float32 result of skip"):
+        ours.relu(x, True, skip=skip)
+    with pytest.raises(ValueError, match=r"skip of shape \(7,\)"):
+        ours.relu(x, skip=grid(7))
+
+
+@each_kind
+def test_a_skip_may_be_the_overwritten_input(target, name):
+    def in_place(x):
+        y = x * 1
+        return getattr(ours, name)(y, inplace=True, skip=y)
+
+    assert_matches(in_place, lambda x: formula(name, x, skip=x), [grid(5, 37)])
+
+
+@each_kind
+def test_a_skip_has_derivatives_of_any_order(target, name):
+    x, skip = (grid(2, 3, dtype=torch.float64, offset=1 / 16).requires_grad_() for _ in range(2))
+    assert torch.autograd.gradgradcheck(
+        lambda x, skip: CASES[name].ours(x, skip=skip) ** 2, (x, skip), fast_mode=True
+    )
 
 
 BIAS_SHAPES = [

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from support import targets
 from support.models import fusions
+from support.recomputing import twins
 from support.table import assert_identical, each, with_grads
 from torch import nn
 
@@ -76,6 +77,34 @@ def test_each_replay_of_a_converted_model_draws_a_new_mask(target):
         graph.replay()
         masks.append(y != 0)
     assert 0.45 < (masks[0] == masks[1]).float().mean() < 0.55
+
+
+def test_a_graph_replays_recomputation_with_each_replays_masks(target):
+    layers = (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(0.5), nn.Linear(64, 4))
+    pair, x = twins(nn.Sequential(*layers)), torch.randn(128, 64)
+
+    def step(model):
+        return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+    graph, grads = captured(lambda: step(pair[0]))
+    for seed in range(2):
+        x.normal_()
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert_identical(grads, step(pair[1]))
+
+
+def test_recomputation_waits_for_the_device_only_in_its_first_call(target):
+    layers = (nn.Linear(64, 64), nn.LayerNorm(64), nn.Dropout(0.5), nn.Linear(64, 4))
+    model, x = twins(nn.Sequential(*layers))[0], torch.randn(128, 64)
+    model(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert model[3].weight.grad.isfinite().all()
 
 
 def test_more_than_two_billion_elements(target):

@@ -102,18 +102,29 @@ def _spread(samples: list[float]) -> float:
     return (high - low) / median
 
 
-def peak_bytes(step: Step, device: torch.device) -> int:
-    """Above what was allocated before the step."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
+def _allocated(step: Step, device: torch.device) -> tuple[int, int]:
+    """At the peak, and while the step's result is still held, above what was allocated before."""
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+        _result = step()
+        peak = torch.accelerator.max_memory_allocated(device)
+        return peak - before, torch.accelerator.memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
+        _result = step()
     recorded: Any = profile.kineto_results
     events = (event for event in recorded.events() if event.name() == "[memory]")
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    changes = [0, *(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))]
+    return max(itertools.accumulate(changes)), sum(changes)
+
+
+def peak_bytes(step: Step, device: torch.device) -> int:
+    return _allocated(step, device)[0]
+
+
+def kept_bytes(forward: Step, device: torch.device) -> int:
+    """The result, and all that it holds for backward."""
+    return _allocated(forward, device)[1]
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import abc
 import contextlib
 import copy
 import copyreg
+import functools
 import importlib
 import math
 import weakref
@@ -14,11 +15,13 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 from ..nn import DROP_INS
+from ..recomputation import recomputing
 from .links import Link
 from .rewriting import Program, rewritten
 from .routines import growth, routines
@@ -36,6 +39,12 @@ class Conversion(NamedTuple):
     """The reason for each site that a check turned down, by key, by method, or "*" for all."""
     unchecked: str | None = None
     """Why the example inputs could not be run."""
+    recomputes: bool = False
+    """Whether `forward` puts recipes in the place of cheap saved tensors."""
+
+    @property
+    def changes_a_method(self) -> bool:
+        return bool(self.programs) or self.recomputes
 
 
 def is_refused(refused: dict[str, str], site: Site) -> str | None:
@@ -88,7 +97,7 @@ def attach(module: nn.Module, conversion: Conversion | None) -> None:
     old = next(
         kind for kind in type(module).__mro__ if kind is original or "_fused_act" in vars(kind)
     )
-    new = _generated(conversion) if conversion and conversion.programs else original
+    new = _generated(conversion) if conversion and conversion.changes_a_method else original
     _wholly_refused.pop(module, None)
     if conversion and conversion.refused and new is original:
         _wholly_refused[module] = conversion
@@ -109,12 +118,12 @@ def attach(module: nn.Module, conversion: Conversion | None) -> None:
 
 
 def _rewritten_names(*kinds: type) -> set[str]:
-    return {name for kind in kinds for name, value in vars(kind).items() if type(value) is _Method}
+    return {name for kind in kinds for name, value in vars(kind).items() if isinstance(value, _Method)}
 
 
 def _function(kind: type, module: nn.Module, name: str) -> Any:
     method = vars(kind).get(name)
-    return method.__get__(module).__func__ if type(method) is _Method else getattr(kind, name)
+    return method.bound(module).__func__ if isinstance(method, _Method) else getattr(kind, name)
 
 
 def _rebased(kind: Any, old: type, new: type) -> type:
@@ -131,8 +140,8 @@ def _rebased(kind: Any, old: type, new: type) -> type:
 class _Method:
     """On a module it is the rewritten method, and on the class the original function."""
 
-    def __init__(self, original: type, program: Program) -> None:
-        self.owner, self.name, self.rewritten = original, program.name, rewritten(program)
+    def __init__(self, original: type, name: str, program: Program | None) -> None:
+        self.owner, self.name, self.rewritten = original, name, program and rewritten(program)
 
     def __set_name__(self, generated: Any, name: str) -> None:
         self.generated = generated
@@ -143,11 +152,35 @@ class _Method:
             return current
         if (
             not is_dynamo_compiling()
+            and ours is not None
             and current is ours.original
             and ours.inner.__code__ is ours.code
         ):
             return MethodType(ours.fused, module)
         return getattr(super(self.generated, module), self.name)
+
+    bound = __get__
+
+
+class _RecomputingMethod(_Method):
+    def __init__(self, original: type, name: str, program: Program | None) -> None:
+        super().__init__(original, name, program)
+        self._scoped: Any = None
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
+        if module is None or is_dynamo_compiling() or not torch.is_grad_enabled():
+            return _Method.__get__(self, module)
+        return self.bound(module)
+
+    def bound(self, module: Any, kind: type | None = None) -> Any:
+        """It has the signature of the class's function, which may have been patched since."""
+        current = getattr(self.owner, self.name)
+        if self._scoped is None or self._scoped.__wrapped__ is not current:
+            self._scoped = functools.wraps(current)(recomputing(self._call))
+        return MethodType(self._scoped, module)
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _Method.__get__(self, module)(*args, **kwargs)
 
 
 class Converted(nn.Module):
@@ -166,7 +199,7 @@ class Converted(nn.Module):
         if function is not copyreg.__newobj__ or Converted not in type(self).__bases__:  # type: ignore[attr-defined]
             return function, arguments, *rest
         conversion = self._fused_act
-        stored = _Stored(dict(conversion.refused), generated=type(self))
+        stored = _Stored(dict(conversion.refused), conversion.recomputes, generated=type(self))
         return rebuild, (conversion.original, stored, *arguments[1:]), *rest
 
 
@@ -176,9 +209,10 @@ _classes: weakref.WeakValueDictionary[Conversion, type] = weakref.WeakValueDicti
 def _generated(conversion: Conversion) -> type:
     kind = _classes.get(conversion)
     if kind is None:
-        methods = {
-            program.name: _Method(conversion.original, program) for program in conversion.programs
-        }
+        original, programs = conversion.original, {each.name: each for each in conversion.programs}
+        methods = {name: _Method(original, name, program) for name, program in programs.items()}
+        if conversion.recomputes:
+            methods["forward"] = _RecomputingMethod(original, "forward", programs.get("forward"))
         kind = _classes[conversion] = _subclass(conversion, methods)
         if kind.__module__.startswith("diffusers.models."):
             _register_with_diffusers(kind, conversion.original)
@@ -211,15 +245,20 @@ class _Stored:
     """What a pickle keeps of a conversion. The sites themselves are found again."""
 
     def __init__(
-        self, refused: dict[str, str], swapped: tuple[str, ...] = (), generated: type | None = None
+        self,
+        refused: dict[str, str],
+        recomputes: bool = False,
+        swapped: tuple[str, ...] = (),
+        generated: type | None = None,
     ) -> None:
-        self.refused, self.swapped, self.generated = refused, swapped, generated
+        self.refused, self.recomputes = refused, recomputes
+        self.swapped, self.generated = swapped, generated
 
     def __deepcopy__(self, memo: Any) -> "_Stored":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load, (FORMAT_VERSION, self.refused)
+        return load, (FORMAT_VERSION, self.refused, self.recomputes)
 
 
 def load(version: int, *fields: Any) -> _Stored:
@@ -231,7 +270,7 @@ def load(version: int, *fields: Any) -> _Stored:
     # Format 1 numbered a method's sites, so a site that differed now stands for its method.
     _accepted, refused, swapped = fields
     differing = {key.partition("#")[0]: why for key, why in refused.items() if "reach" not in why}
-    return _Stored(differing, tuple(swapped))
+    return _Stored(differing, swapped=tuple(swapped))
 
 
 def rebuild(kind: type, stored: _Stored, *arguments: Any) -> nn.Module:
@@ -242,7 +281,7 @@ def rebuild(kind: type, stored: _Stored, *arguments: Any) -> nn.Module:
         object.__setattr__(module, "__class__", kind)
         module.__setstate__(state)
         _restore_format_1(module, stored.swapped)
-        attach(module, plan(module, stored.refused))
+        attach(module, plan(module, stored.refused)._replace(recomputes=stored.recomputes))
 
     loading = _subclass(Conversion(kind, ()), {"__setstate__": convert_once_whole})
     return copyreg.__newobj__(loading, *arguments)  # type: ignore[attr-defined]

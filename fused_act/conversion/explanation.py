@@ -141,7 +141,8 @@ class _Reading(NamedTuple):
                 _watcher(step) if step.role is not Role.LAYER or operation_of(step.callee) else None
             )
 
-        count, anchor = len(site.callees), site.anchor
+        anchor = site.anchor
+        count = 0 if anchor.role is Role.DROPOUT else len(site.callees)
         trial = None if self.trials is None else self.trials[site.key]
         if (
             reason := self._site_hindrance(routine, site)

@@ -45,6 +45,8 @@ class Link:
     """For an addition whose residual backward would have to keep."""
     fewest_elements: int = 0
     """For a lone activation, which gains less on a small tensor than its link costs."""
+    is_anchor: bool = False
+    """For a dropout with no activation before it."""
     callee: Any = None
     """For operators and methods, whose source has no expression for it."""
     start: Callable[[Tensor, bool], Pending] = Pending
@@ -227,6 +229,8 @@ class _DropoutLink(Link):
     role = Role.DROPOUT
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
+        if self.is_anchor and (setting > 0 or pending.bias is not None):
+            pending.activation, pending.overwrites = NAMED["identity"], visible
         if pending.takes_a_tail:
             pending.dropout = setting
         return pending.takes_a_tail
@@ -239,6 +243,20 @@ class _DropoutLink(Link):
             return dropout(*args, **kwargs)
         with OurMasks():
             return callee(*args)
+
+
+class _SkipLink(Link):
+    role = Role.SKIP
+
+    def absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
+        pending = args[self.position]
+        if not (isinstance(pending, Pending) and pending.takes_a_tail):
+            return None
+        step = read_step(Role.ADD, callee, args[:1] if self.position else args[1:], kwargs)
+        if step is None or (step[1] and self.position) or not self._fits(pending.input, step[0]):
+            return None
+        pending.skip = step[0]
+        return pending
 
 
 class _IdleLink(Link):

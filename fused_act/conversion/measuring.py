@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..bench.timing import peak_bytes, race, saved_storages
-from .api import revert
-from .converted import attach, conversion_of, plan, refusals
+from ..bench.timing import kept_bytes, peak_bytes, race
+from .api import attach_all, revert
+from .converted import conversion_of, plan, refusals
 from .obstacles import parents
 from .sandbox import Sandbox, random_state_kept
 
@@ -23,8 +23,9 @@ def compare(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
     after = sandbox.model
     before = revert(copy.deepcopy(after, {id(tensor): tensor for tensor in tensors}))
     if not any(map(conversion_of, after.modules())):
-        for _, module, obstacle in list(parents(after)):
-            attach(module, None if obstacle else plan(module, refusals(module)))
+        callers = {path: module for path, module, obstacle in parents(after) if not obstacle}
+        plans = {path: plan(module, refusals(module)) for path, module in callers.items()}
+        attach_all(after, callers, plans, recompute=True)
     inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
     device = next((tensor.device for tensor in (*tensors, *inputs)), torch.device("cpu"))
 
@@ -33,9 +34,7 @@ def compare(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
         after.zero_grad()
 
     def kept(twin: nn.Module) -> int:
-        with saved_storages(tensors) as sizes:
-            sandbox.forward(twin)
-        return sum(sizes.values())
+        return kept_bytes(partial(sandbox.forward, twin), device)
 
     twins = {"before": before, "after": after}
     steps: dict[str, Any] = {name: partial(step, twin) for name, twin in twins.items()}

@@ -10,7 +10,7 @@ from torch import nn
 from .flow import Flow, Step, is_step, operands
 from .names import UNKNOWN, Names
 from .operations import ANCHORS, Method, Role, operation_of, role_of
-from .sites import Found, Grammar, Site, activation_of, is_anchor
+from .sites import Found, Grammar, Site, activation_of, drops, is_anchor
 from .source import short
 
 _OPERATORS = {
@@ -30,14 +30,22 @@ class MethodSites(Grammar):
         steps = (self._describe(node) for node in flow.order if is_step(node))
         anchors, seen = [], Counter[str]()
         for step in steps:
-            if step and is_anchor(step):
+            if step and (is_anchor(step) or self._drops(step)):
                 seen[step.label] += 1
                 anchors.append((step, f"{flow.function.name}: {step.label} #{seen[step.label]}"))
-        # A sigmoid may turn out to be another activation's gate, so the others choose first.
-        for anchor, key in sorted(anchors, key=lambda pair: _is_sigmoid(pair[0])):
+        # A sigmoid may turn out to be another activation's gate, and a dropout its tail.
+        anchors.sort(key=lambda pair: (pair[0].role is Role.DROPOUT, _is_sigmoid(pair[0])))
+        for anchor, key in anchors:
             if anchor.node not in self.claimed:
                 self._link(self.grow(anchor, key, self._callees(anchor)))
         self.sites.sort(key=lambda site: flow.time[site.anchor.node])
+
+    def _drops(self, step: Found) -> bool:
+        if step.role is not Role.DROPOUT or isinstance(step.callee, nn.Module):
+            return drops(step.callee)
+        given = [*step.node.args[1:2], *(k.value for k in step.node.keywords if k.arg == "p")]
+        probabilities = map(self._names.resolve, given)
+        return not any(type(p) in (int, float) and p == 0 for p in probabilities)
 
     def _callees(self, anchor: Found) -> list[Any]:
         possible = self._names.alternatives(anchor.node.func) if anchor.is_spelled_out else []
@@ -172,6 +180,21 @@ class MethodSites(Grammar):
             return self._describe(found.node, position) if is_valid else None
         return found if position == 0 else None
 
+    def skip_after(self, dropout: Found) -> Found | None:
+        """Only if no code runs in between, as that might draw random numbers first."""
+        use = self._flow.use(dropout.node)
+        node = use and self._flow.parent[use]
+        found = self._describe(node) if is_step(node) else None
+        if found is None or found.role is not Role.ADD or self._flow.is_optional(dropout.node):
+            return None
+        arguments = self.arguments(found)
+        if len(arguments) != 2 or use not in arguments or (use is arguments[1] and _writes(found)):
+            return None
+        if self._culprit(dropout, [found], set()) or self._flow.is_optional(found.node):
+            return None
+        skip = self._describe(found.node, arguments.index(use))
+        return skip and skip._replace(role=Role.SKIP)
+
     def is_gain(self, step: Found) -> bool:
         return self._names.is_number(self.arguments(step)[1 - step.position])
 
@@ -195,7 +218,8 @@ class MethodSites(Grammar):
             self._claim_the_input(site, culprits)
         for step in site.steps:
             self.link(site, step, exposed=culprits.get(step.node) is not None)
-            if step.role in (Role.ADD, Role.MULTIPLY) and not self._surely_fits(site, step):
+            takes_a_tensor = step.role in (Role.ADD, Role.MULTIPLY)
+            if step.role is Role.SKIP or (takes_a_tensor and not self._surely_fits(site, step)):
                 other = short(self.arguments(step)[1 - step.position])
                 site.doubts.setdefault(step.node, f"{other} has the same shape and dtype")
         for step in (step for gate in gates for step in gate[:-1]):

@@ -15,6 +15,7 @@ from .operations import operation_of
 from .routines import is_activation, methods
 
 _OUR_MODULES = ("fused_act.nn", "fused_act.stylegan")
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo")
 
 
 def parents(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
@@ -30,6 +31,23 @@ def parents(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
         is_block = (home.startswith("torch.nn.") and not module._modules) or home in _OUR_MODULES
         if not (is_block or operation_of(module) or is_activation(module)):
             yield path, module, tested.get(original_class(module)) or _obstacle(module)
+
+
+def entrances(model: nn.Module, callers: set[nn.Module], levels: int = 2) -> Iterator[nn.Module]:
+    """Where recomputation starts: the model, and its main parts, which users also call alone.
+
+    `callers` can be given a subclass. One that only holds or wraps others is passed through.
+    """
+    forward = original_class(model).forward  # type: ignore[attr-defined]
+    is_wrapper = type(model).__module__.startswith(_WRAPPERS)
+    has_forward = isinstance(forward, FunctionType) and forward is not nn.Module.forward
+    is_entrance = model in callers and has_forward and not is_wrapper
+    if is_entrance:
+        yield model
+    if levels > is_entrance:
+        for child in model.children():
+            if child._modules:
+                yield from entrances(child, callers, levels - is_entrance)
 
 
 def _obstacle(module: nn.Module) -> str | None:

@@ -28,6 +28,7 @@ class Role(enum.Enum):
     MULTIPLY = "gate or gain"
     CLAMP = "clamp"
     DROPOUT = "dropout"
+    SKIP = "an addition after dropout"
     IDLE = "a step that returns its input"
     WHOLE = "softmax or GLU, which take no neighbour"
 
@@ -171,13 +172,14 @@ def _layer(split: layers.Split, *beneath: str) -> Operation:
 
 
 _SOFTMAX = Operation(Role.WHOLE, _read_whole(functional.softmax), _stock("softmax"))
+_DROPOUT = Operation(Role.DROPOUT, _read_dropout_module, _stock("dropout"))
 _GLU = Operation(Role.WHOLE, _read_whole(functional.glu), _stock("glu"))
 _MODULES: dict[type, Operation] = {
     **{kind: _layer(*entry) for kind, entry in layers.LAYERS.items()},
     nn.BatchNorm1d: Operation(Role.NORM, _read_norm(2, 3), _stock("batch_norm")),
     nn.BatchNorm2d: Operation(Role.NORM, _read_norm(4), _stock("batch_norm")),
     nn.BatchNorm3d: Operation(Role.NORM, _read_norm(5), _stock("batch_norm")),
-    nn.Dropout: Operation(Role.DROPOUT, _read_dropout_module, _stock("dropout")),
+    **dict.fromkeys((nn.Dropout, fused_nn.Dropout), _DROPOUT),
     nn.Dropout2d: Operation(Role.IDLE, _idle_unless("p"), _stock("dropout2d")),
     nn.Identity: Operation(Role.IDLE, lambda _: (0, False)),
     **dict.fromkeys((nn.Softmax, fused_nn.Softmax), _SOFTMAX),

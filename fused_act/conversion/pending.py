@@ -40,6 +40,7 @@ class Pending:
     gain: float = 1.0
     clamp: float | None = None
     dropout: float = 0.0
+    skip: Tensor | None = None
     whole: Callable[[Tensor], Tensor] | None = None
     """Softmax or GLU, in place of all the rest."""
     overwrites: bool = False
@@ -74,7 +75,7 @@ class Pending:
         return self.activation == NAMED["sigmoid"] and not (has_head or self.has_tail)
 
     def chain(self) -> Chain:
-        scalars = (self.gain, self.clamp, self.dropout, True, self.sigmoid_gate)
+        scalars = (self.gain, self.clamp, self.dropout, True, self.sigmoid_gate, self.skip)
         return Chain(self.bias, self.bias_dim, self.residual, self.gate, *scalars)
 
     def force(self) -> Tensor:

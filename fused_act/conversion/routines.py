@@ -18,7 +18,7 @@ from .methods import MethodSites
 from .names import UNKNOWN, Names
 from .operations import ANCHORS, FUNCTIONS, Method, role_of
 from .rewriting import Program
-from .sites import SequentialSites, Site
+from .sites import SequentialSites, Site, drops
 from .source import Unreadable
 from .stock import is_from_its_package
 
@@ -113,9 +113,13 @@ def routines(module: nn.Module, kind: type) -> Iterator[Routine]:
     wanted = _ACTIVATION_NAMES | {
         name for name, value in held.items() if name != "_modules" and _holds_activation(value)
     }
+    dropouts = {"dropout", *(name for name, child in module._modules.items() if drops(child))}
     walks_itself = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
     for name, function in methods(kind).items():
-        if (name == "forward" and walks_itself) or wanted & _names_within(function, name):
+        is_wanted = wanted & _names_within(function, name) or dropouts & _names_within(
+            function, name, 0
+        )
+        if (name == "forward" and walks_itself) or is_wanted:
             inner = source.decorations(function, name)[-1]
             arguments = dict.fromkeys(inner.__code__.co_varnames[:1], module)
             yield _Search(module, wanted).routine(name, function, arguments, 0)

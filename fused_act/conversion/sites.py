@@ -99,6 +99,9 @@ class Grammar:
     def after(self, step: Found, site: Site) -> Found | None:
         raise NotImplementedError
 
+    def skip_after(self, dropout: Found) -> Found | None:
+        return None
+
     def is_gain(self, step: Found) -> bool:
         return False
 
@@ -123,6 +126,11 @@ class Grammar:
                 site.apart.append(f"{add.label}, as backward would keep both addends")
                 site.steps = site.steps[site.steps.index(add) :]
                 site.doubts[add.node] = "it is a bias"
+        if anchor.role is Role.DROPOUT:
+            head = self._extend(site, self.before, (Role.LAYER,))
+            skip = self.skip_after(anchor)
+            is_free = skip is not None and skip.node not in self.claimed
+            site.steps = [*reversed(head), anchor, *([skip] if skip and is_free else [])]
         for step in site.steps:
             if step.role is Role.IDLE and _may_be_busy(step):
                 site.doubts[step.node] = f"{step.label} is idle"
@@ -141,6 +149,7 @@ class Grammar:
             "position": step.position,
             "is_first": step == site.steps[0],
             "is_last": step == site.steps[-1],
+            "is_anchor": step == site.anchor,
             "keeps_bias": keeps_bias and step.role is Role.LAYER,
             "takes_only_a_bias": site.doubts.get(step.node) == "it is a bias",
             "fewest_elements": site.fewest_elements * (len(site.steps) == 1),
@@ -183,6 +192,11 @@ def is_anchor(step: Found) -> bool:
     return step.role in ANCHORS and activation_of(step) != NAMED["identity"]
 
 
+def drops(callee: Any) -> bool:
+    """Whether it is a Dropout module that does something in training."""
+    return isinstance(callee, nn.Module) and role_of(callee) is Role.DROPOUT and callee.p > 0  # type: ignore[operator, return-value]
+
+
 class SequentialSites(Grammar):
     def __init__(self, container: nn.Sequential) -> None:
         super().__init__()
@@ -192,9 +206,15 @@ class SequentialSites(Grammar):
         ]
         for step, name in zip(self._steps, container._modules, strict=True):
             if is_anchor(step):
-                site = self.grow(step, name, [step.callee])
-                for found in site.steps:
-                    self.link(site, found)
+                self._link(self.grow(step, name, [step.callee]))
+        for step, name in zip(self._steps, container._modules, strict=True):
+            if drops(step.callee) and step.node not in self.claimed:
+                self._link(self.grow(step, name, [step.callee]))
+        self.sites.sort(key=lambda site: site.anchor.node)
+
+    def _link(self, site: Site) -> None:
+        for found in site.steps:
+            self.link(site, found)
 
     def before(self, step: Found, site: Site) -> Found | None:
         return self._steps[step.node - 1] if step.node > 0 else None

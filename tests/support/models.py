@@ -56,6 +56,7 @@ def fused_calls():
                 "gain": self.gain != 1,
                 "clamp": self.clamp is not None,
                 "dropout": self.dropout > 0,
+                "skip": self.skip is not None,
             }
             calls.append(" ".join([*before, self.activation.name, *filter(after.get, after)]))
         return force(self)

@@ -92,7 +92,16 @@ def exact(name, x):
 
 
 def formula(
-    name, x, bias=None, bias_dim=-1, residual=None, gate=None, gain=1.0, clamp=None, keep=None
+    name,
+    x,
+    bias=None,
+    bias_dim=-1,
+    residual=None,
+    gate=None,
+    gain=1.0,
+    clamp=None,
+    keep=None,
+    skip=None,
 ):
     """`keep` is dropout's mask, already scaled."""
     if bias is not None:
@@ -100,7 +109,8 @@ def formula(
     y = gain * exact(name, x if residual is None else x + residual)
     y = y if gate is None else y * gate
     y = y if clamp is None else y.clamp(-clamp, clamp)
-    return y if keep is None else y * keep
+    y = y if keep is None else y * keep
+    return y if skip is None else skip + y
 
 
 def keep_of(x, p, seed=0):

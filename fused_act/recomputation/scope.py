@@ -1,0 +1,178 @@
+"""Puts the hook around a model's forward, in the calls where it is safe and pays."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .packing import Checks, Packer, unpack
+
+# The hook costs the host some microseconds for every saved tensor. A call has to spare this many
+# bytes for each, on average, or calls as small go without it. An accelerator waits for its host
+# unless the tensors are large.
+FEWEST_SPARED_BYTES = 1 << 14
+ACCELERATOR_FACTOR = 32
+# A call's size is a guess, so the verdict does not stand for ever.
+_IDLE_CALLS = 256
+
+_autograd = torch._C._autograd
+
+
+@dataclass
+class _Experience:
+    """What earlier calls of one module showed."""
+
+    checks: Checks = field(default_factory=Checks)
+    idle_up_to: int = 0
+    """Elements in the arguments."""
+    idle_calls: int = 0
+    last_handle: int = -1
+    hooks: frozenset[int] = frozenset()
+
+    def notice_new_hooks(self, module: nn.Module) -> None:
+        """One may write to an output through `.data`."""
+        if self.last_handle == RemovableHandle.next_id:
+            return
+        self.last_handle = RemovableHandle.next_id
+        hooks = frozenset(
+            key
+            for each in (nn.modules.module, *module.modules())
+            for name in ("forward_hooks", "forward_pre_hooks")
+            for key in vars(each).get(f"_{name}") or vars(each).get(f"_global_{name}") or ()
+        )
+        if not hooks <= self.hooks:
+            self.checks.passed.clear()
+        self.hooks = hooks
+
+
+# By a module's table of hooks, which DataParallel's replicas share with it.
+_experiences = WeakIdKeyDictionary()
+
+
+def recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` takes the module first."""
+
+    def scoped(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        scope = None if is_dynamo_compiling() else _scope_for(module, args, kwargs)
+        if scope is None:
+            return forward(module, *args, **kwargs)
+        try:
+            scope.open()
+            output = forward(module, *args, **kwargs)
+            scope.finish()
+            return output
+        finally:
+            scope.close()
+
+    return scoped
+
+
+def _scope_for(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> "_Scope | None":
+    """Only the innermost hook applies, so ours gives way to any other, as to its own."""
+    if not torch.is_grad_enabled() or _autograd._top_saved_tensors_default_hooks(True):
+        return None
+    if not _autograd._saved_tensors_hooks_is_enabled() or _is_traced():
+        return None
+    experience = _experiences.get(module._forward_hooks)
+    if experience is None:
+        experience = _experiences[module._forward_hooks] = _Experience()
+    size = sum(each.numel() for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    if experience.idle_calls and 0 < size <= experience.idle_up_to:
+        experience.idle_calls -= 1
+        return None
+    experience.notice_new_hooks(module)
+    return _Scope(experience, size)
+
+
+def _is_traced() -> bool:
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch.compiler.is_compiling()
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+class _Scope:
+    def __init__(self, experience: _Experience, size: int) -> None:
+        self._experience, self._size = experience, size
+        self._packer = Packer(experience.checks)
+
+    def open(self) -> None:
+        _way_for_transforms.join(self)
+        _autograd._push_saved_tensors_default_hooks(self._packer.pack, unpack)
+
+    def finish(self) -> None:
+        packer, experience = self._packer, self._experience
+        packer.settle()
+        fewest = FEWEST_SPARED_BYTES * (ACCELERATOR_FACTOR if packer.on_accelerator else 1)
+        if packer.spared_bytes < fewest * packer.saved_tensors:
+            experience.idle_up_to, experience.idle_calls = self._size, _IDLE_CALLS
+
+    def close(self) -> None:
+        """Also after an `open` that was interrupted."""
+        if _our_hooks() is not None:
+            _autograd._pop_saved_tensors_default_hooks()
+        self._packer.forget()
+        _way_for_transforms.leave(self)
+
+
+def _our_hooks() -> Any:
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks if hooks and hooks[1] is unpack else None
+
+
+class _WayForTransforms:
+    """`torch.func.grad` and its kin refuse to start under a hook, and a forward may call them.
+
+    They all go through one function. While any scope is open, a stand-in takes our hook off first.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._scopes: set[_Scope] = set()
+        self._torchs = torchs = torch.autograd.graph.disable_saved_tensors_hooks
+
+        @functools.wraps(torchs)
+        @contextlib.contextmanager
+        def stand_in(error_message: str) -> Iterator[None]:
+            ours = _our_hooks()
+            if ours is not None:
+                _autograd._pop_saved_tensors_default_hooks()
+            try:
+                with torchs(error_message):
+                    yield
+            finally:
+                if ours is not None:
+                    _autograd._push_saved_tensors_default_hooks(*ours)
+
+        self._stand_in = stand_in
+
+    def join(self, scope: _Scope) -> None:
+        with self._lock:
+            self._scopes.add(scope)
+            torch.autograd.graph.disable_saved_tensors_hooks = self._stand_in
+
+    def leave(self, scope: _Scope) -> None:
+        with self._lock:
+            self._scopes.discard(scope)
+            if not self._scopes:
+                torch.autograd.graph.disable_saved_tensors_hooks = self._torchs
+
+
+_way_for_transforms = _WayForTransforms()
+
+# Between a compiled module's graphs, torch.compile would take these for the model's own code.
+# `torch.compiler.disable` does the same, at the cost of importing the compiler.
+_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+for _function in (_scope_for, _Scope.open, _Scope.finish, _Scope.close, Packer.pack, unpack):
+    eval_frame.set_code_exec_strategy(_function.__code__, _SKIP)

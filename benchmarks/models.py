@@ -1,97 +1,24 @@
-"""Times whole training steps: eager, converted and compiled. Run nothing else meanwhile."""
+"""Times whole training steps, and measures their memory. Run nothing else meanwhile."""
 
 import argparse
 import copy
-import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import torchvision
-import transformers
 import turns
+from architectures import ARCHITECTURES, HOME_MADE, IMAGE, PUBLIC, sample_input
+from peers import OURS, PEERS, UNCOMPILED
 from torch import Tensor, nn
 
 import fused_act
 from fused_act.bench.command import steady_environment
-from fused_act.bench.timing import Timing, peak_bytes, race, saved_storages
+from fused_act.bench.timing import Timing, kept_bytes, peak_bytes, race
 
 Timer = Callable[[], turns.Row]
-
-
-class Vocoder(nn.Module):
-    """Residual blocks of dilated convolutions after Leaky ReLUs, as in HiFi-GAN."""
-
-    def __init__(self, channels: int = 64) -> None:
-        super().__init__()
-        self.first = nn.ModuleList(
-            nn.Conv1d(channels, channels, 3, padding=d, dilation=d) for d in (1, 3, 5) * 2
-        )
-        self.second = nn.ModuleList(nn.Conv1d(channels, channels, 3, padding=1) for _ in self.first)
-
-    def forward(self, x: Tensor) -> Tensor:
-        for first, second in zip(self.first, self.second, strict=True):
-            x = x + second(F.leaky_relu(first(F.leaky_relu(x, 0.1)), 0.1))
-        return x
-
-
-class Seq2Seq(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.t5 = transformers.T5Model(transformers.T5Config(vocab_size=1000, num_layers=2))
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.t5(tokens, decoder_input_ids=tokens, use_cache=False).last_hidden_state
-
-
-class Decoder(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
-        config = transformers.LlamaConfig(vocab_size=1000, num_hidden_layers=2, **sizes)
-        self.llama = transformers.LlamaModel(config)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.llama(tokens, use_cache=False).last_hidden_state
-
-
-def narrow_mlp() -> nn.Module:
-    """So small that the cost of each call is all there is to time."""
-    return nn.Sequential(*itertools.chain(*((nn.Linear(64, 64), nn.ReLU()) for _ in range(8))))
-
-
-def mlp() -> nn.Module:
-    blocks = [(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.1)) for _ in range(4)]
-    return nn.Sequential(*itertools.chain(*blocks), nn.Linear(512, 10))
-
-
-class Model(NamedTuple):
-    build: Callable[[], nn.Module]
-    sample: tuple[int, ...]
-    batches: tuple[int, int, int]
-    """Small; usual on a CPU; usual on a GPU."""
-    takes_tokens: bool = False
-
-
-IMAGE = (3, 224, 224)
-MODELS = {
-    "MLP": Model(mlp, (512,), (8, 1024, 65536)),
-    "Narrow MLP": Model(narrow_mlp, (64,), (8, 4096, 1 << 18)),
-    "TransformerEncoderLayer": Model(
-        lambda: nn.TransformerEncoderLayer(512, 8, batch_first=True), (128, 512), (1, 8, 256)
-    ),
-    "T5": Model(Seq2Seq, (128,), (1, 4, 128), True),
-    "Llama": Model(Decoder, (128,), (1, 8, 256), True),
-    "VGG-16": Model(torchvision.models.vgg16, IMAGE, (1, 2, 64)),
-    "SqueezeNet": Model(torchvision.models.squeezenet1_1, IMAGE, (1, 8, 256)),
-    "HiFi-GAN-style stack": Model(Vocoder, (64, 4096), (1, 8, 256)),
-    "ResNet-50": Model(torchvision.models.resnet50, IMAGE, (1, 4, 128)),
-    "MobileNetV2": Model(torchvision.models.mobilenet_v2, IMAGE, (1, 8, 128)),
-    "EfficientNet-B0": Model(torchvision.models.efficientnet_b0, IMAGE, (1, 8, 128)),
-}
-
+Call = Callable[[Any, Tensor], Tensor]
 
 LAYERS = {
     "Linear 512 to 2048": (partial(nn.Linear, 512, 2048), (128, 512)),
@@ -105,19 +32,45 @@ class Precision(NamedTuple):
     channels_last: bool = False
 
 
+FP32, BF16 = Precision(), Precision(torch.bfloat16)
 # Only fp16 in channels_last gets cuDNN's fastest batch norm.
-BF16, FP16_CHANNELS_LAST = Precision(torch.bfloat16), Precision(torch.float16, True)
+FP16_CHANNELS_LAST = Precision(torch.float16, True)
 WITH_BATCH_NORM = ("ResNet-50", "MobileNetV2", "EfficientNet-B0")
+# Each takes a minute or more to compile.
+COMPILED = ("BERT", "GPT-2", "Llama", "ViT-S", "ConvNeXt-atto", "ResNet-50")
+SMALL = ("BERT", "Llama", "ViT-S", "ResNet-50", "MobileNetV2", *HOME_MADE)
 
 
-def forward(model: Any, x: Tensor, precision: Precision) -> Tensor:
-    with torch.autocast(x.device.type, precision.autocast, precision.autocast is not None):
-        return model(x)
+class Workload(NamedTuple):
+    x: Tensor
+    precision: Precision
+    call: Call = lambda model, x: model(x)
 
+    def forward(self, model: Any) -> Tensor:
+        dtype = self.precision.autocast
+        with torch.autocast(self.x.device.type, dtype, dtype is not None):
+            return self.call(model, self.x)
 
-def training_step(model: Any, x: Tensor, precision: Precision) -> Callable[[], object]:
-    parameters = list(model.parameters())
-    return lambda: torch.autograd.grad(forward(model, x, precision).square().mean(), parameters)
+    def loss(self, model: Any) -> Tensor:
+        return self.forward(model).square().mean()
+
+    def training_step(self, model: Any) -> Callable[[], object]:
+        parameters = [each for each in model.parameters() if each.requires_grad]
+        return lambda: torch.autograd.grad(self.loss(model), parameters, allow_unused=True)
+
+    def inference(self, model: Any) -> Callable[[], object]:
+        return torch.no_grad()(partial(self.forward, model.eval()))
+
+    def peak_bytes(self, model: Any) -> int:
+        """The first step leaves the parameters' gradients in place, so they do not count."""
+
+        def step() -> None:
+            self.loss(model).backward()
+
+        step()
+        peak = peak_bytes(step, self.x.device)
+        model.zero_grad()
+        return peak
 
 
 def batch_shape(
@@ -125,29 +78,32 @@ def batch_shape(
 ) -> tuple[int, ...]:
     if not options.rehearse:
         return batch, *sample
-    return (2, sample[0], 32, 32) if len(sample) == 3 else (2, *sample)
+    return 1, *sample
 
 
 def prepare_model(
-    name: str, batch: int, compiles: bool, precision: Precision, options: argparse.Namespace
+    name: str,
+    batch: int | None,
+    kinds: tuple[str, ...],
+    precision: Precision,
+    options: argparse.Namespace,
+    trains: bool = True,
 ) -> Timer:
-    spec, device = MODELS[name], torch.device(options.device)
+    spec, device = ARCHITECTURES[name], torch.device(options.device)
     torch.manual_seed(0)
-    shape = batch_shape(batch, spec.sample, options)
-    x = (torch.randint(1000, shape) if spec.takes_tokens else torch.randn(shape)).to(device)
-    eager = spec.build().to(device)
+    shape = batch_shape(batch or spec.batches[device.type != "cpu"], spec.sample, options)
+    x, eager = sample_input(spec, shape).to(device), spec.build().to(device).train()
     if precision.channels_last:
         x, eager = (each.to(memory_format=torch.channels_last) for each in (x, eager))
-    models = {"eager": eager, "converted": fused_act.convert(copy.deepcopy(eager), x[:2])}
+    models = {kind: PEERS[kind](copy.deepcopy(eager), spec) for kind in kinds}
     with torch.no_grad():
-        outputs = [copy.deepcopy(model).eval()(x[:2]) for model in models.values()]
+        outputs = [spec.call(copy.deepcopy(models[kind]).eval(), x[:2]) for kind in kinds[:2]]
         torch.testing.assert_close(*outputs, rtol=1e-2, atol=1e-2 * outputs[0].abs().max().item())
-    if device.type != "cpu":  # Loads the libraries' kernels while others do too.
-        for model in models.values():
-            training_step(model, x[:2], precision)()
-    if compiles:
-        models["compile"] = torch.compile(copy.deepcopy(eager), dynamic=False)
-    return partial(time_models, name, models, x, precision, options)
+    workload = Workload(x, precision, spec.call)
+    if device.type != "cpu":  # Compiles, and loads the libraries' kernels, while others do too.
+        for kind, model in models.items():
+            (workload._replace(x=x[:2]) if kind in UNCOMPILED else workload).training_step(model)()
+    return partial(time_models, name, models, workload, options, trains)
 
 
 def prepare_layer(
@@ -159,10 +115,12 @@ def prepare_layer(
     models = {
         "eager": nn.Sequential(layer, nn.ReLU(True)),
         "bias kept": nn.Sequential(layer, fused_act.nn.ReLU(True)),
-        "bias moved": fused_act.convert(nn.Sequential(copy.deepcopy(layer), nn.ReLU(True))),
+        "bias moved": fused_act.convert(
+            nn.Sequential(copy.deepcopy(layer), nn.ReLU(True)), recompute=False
+        ),
     }
     x = torch.randn(batch_shape(batch, sample, options), device=options.device)
-    return partial(time_models, name, models, x, precision, options)
+    return partial(time_models, name, models, Workload(x, precision), options)
 
 
 def clocks(timings: dict[str, Timing], device: torch.device) -> turns.Row:
@@ -174,23 +132,27 @@ def clocks(timings: dict[str, Timing], device: torch.device) -> turns.Row:
 
 
 def time_models(
-    name: str, models: dict[str, Any], x: Tensor, precision: Precision, options: argparse.Namespace
+    name: str,
+    models: dict[str, Any],
+    workload: Workload,
+    options: argparse.Namespace,
+    trains: bool = True,
 ) -> turns.Row:
-    steps = {kind: training_step(model, x, precision) for kind, model in models.items()}
-    timings = race(steps, x.device, options.seconds, turns.rounds(options))
-    saved = {}
-    for kind, model in models.items():
-        with saved_storages(model.parameters()) as sizes:
-            forward(model, x, precision)
-        saved[kind] = sum(sizes.values())
-    return {
+    device, step_of = workload.x.device, workload.training_step if trains else workload.inference
+    steps = {kind: step_of(model) for kind, model in models.items()}
+    timings = race(steps, device, options.seconds, turns.rounds(options))
+    row = {
         "model": name,
-        "batch": len(x),
-        **clocks(timings, x.device),
+        "batch": len(workload.x),
+        **clocks(timings, device),
         "spread": max(timing.spread for timing in timings.values()),
-        "saved_bytes": saved,
-        "peak_bytes": {kind: peak_bytes(step, x.device) for kind, step in steps.items()},
     }
+    if trains:
+        row["kept_bytes"] = {
+            kind: kept_bytes(partial(workload.loss, model), device) for kind, model in models.items()
+        }
+        row["peak_bytes"] = {kind: workload.peak_bytes(model) for kind, model in models.items()}
+    return row
 
 
 def measure_monitor(precision: Precision, options: argparse.Namespace) -> dict[str, Any]:
@@ -199,7 +161,7 @@ def measure_monitor(precision: Precision, options: argparse.Namespace) -> dict[s
     batch = 4 if device.type == "cpu" else 128
     model = torchvision.models.resnet18().to(device)
     x = torch.randn(batch_shape(batch, IMAGE, options), device=device)
-    step = training_step(model, x, precision)
+    step = Workload(x, precision).training_step(model)
 
     def watched(every: int) -> Callable[[], None]:
         health = fused_act.monitor(model, every=every)
@@ -235,18 +197,27 @@ def main() -> None:
     on_cpu = options.device == "cpu"
     if on_cpu:
         steady_environment()
-    usual = Precision() if on_cpu else BF16
+    usual = FP32 if on_cpu else BF16
 
-    def models(names: Iterable[str], size: int, compiles: bool, precision: Precision) -> list[Any]:
+    def models(
+        names: Iterable[str],
+        kinds: tuple[str, ...],
+        precision: Precision,
+        batch: int | None = None,
+        trains: bool = True,
+    ) -> list[Any]:
         return [
-            partial(prepare_model, name, MODELS[name].batches[size], compiles, precision, options)
-            for name in names
+            partial(prepare_model, name, batch, kinds, precision, options, trains) for name in names
         ]
 
     known = {
-        "models": models(MODELS, 1 if on_cpu else 2, options.compile, usual),
-        "channels_last": models(() if on_cpu else WITH_BATCH_NORM, 2, False, FP16_CHANNELS_LAST),
-        "small_batch": models(MODELS, 0, False, usual),
+        "autocast": models(PUBLIC, OURS, BF16),
+        "models": models(PUBLIC, OURS, FP32),
+        "peers": models(COMPILED, tuple(PEERS) if options.compile else UNCOMPILED, usual),
+        "home_made": models(HOME_MADE, OURS, usual),
+        "channels_last": models(() if on_cpu else WITH_BATCH_NORM, OURS, FP16_CHANNELS_LAST),
+        "small_batch": models(SMALL, OURS, usual, 1),
+        "inference": models(SMALL, OURS[:2], usual, 1, trains=False),
         "layers": [
             partial(prepare_layer, name, 8 if on_cpu else 128, usual, options) for name in LAYERS
         ],

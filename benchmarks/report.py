@@ -151,6 +151,18 @@ def compiled(rows: list[Row]) -> str:
     )
 
 
+MEASURES = {
+    "kept_bytes": ("kept, MiB", 2**20),
+    "peak_bytes": ("peak, MiB", 2**20),
+    "seconds": ("step, ms", 1e-3),
+    "device_seconds": ("of it on the device, ms", 1e-3),
+}
+
+
+def mean_change(rows: list[Row], key: str, kind: str) -> str:
+    return f"{statistics.geometric_mean(r[key][kind] / r[key]['eager'] for r in rows) - 1:+.0%}"
+
+
 def models(rows: list[Row]) -> str:
     def cell(row: Row, key: str, unit: float) -> str:
         values = dict(row[key])
@@ -159,14 +171,9 @@ def models(rows: list[Row]) -> str:
             [f"{eager / unit:,.1f}", *(f"{v / eager - 1:+.0%}" for v in values.values())]
         )
 
-    columns = {
-        "seconds": ("step, ms", 1e-3),
-        "device_seconds": ("of it on the device, ms", 1e-3),
-        "saved_bytes": ("saved, MiB", 2**20),
-        "peak_bytes": ("peak, MiB", 2**20),
-    }
-    columns = {key: column for key, column in columns.items() if key in rows[0]}
-    lines = (
+    columns = {key: column for key, column in MEASURES.items() if key in rows[0]}
+    kinds = list(rows[0]["seconds"])
+    lines = [
         [
             row["model"],
             row["batch"],
@@ -174,11 +181,21 @@ def models(rows: list[Row]) -> str:
             f"{row['spread']:.0%}",
         ]
         for row in rows
-    )
-    kinds = " / ".join(rows[0]["seconds"])
-    return f"Each cell is {kinds}.\n\n" + table(
+    ]
+    if len(rows) > 3:
+        changes = (" / ".join(mean_change(rows, key, k) for k in kinds[1:]) for key in columns)
+        lines.append(["geometric mean", "", *changes, ""])
+    return f"Each cell is {' / '.join(kinds)}.\n\n" + table(
         ("model", "batch", *(title for title, _ in columns.values()), "spread"), lines
     )
+
+
+def peers(rows: list[Row]) -> str:
+    """Geometric means against eager."""
+    keys = ("kept_bytes", "peak_bytes", "seconds")
+    kinds = list(rows[0]["seconds"])[1:]
+    lines = ([kind, *(mean_change(rows, key, kind) for key in keys)] for kind in kinds)
+    return table(("", "kept", "peak", "step"), lines)
 
 
 def machine(stored: dict[str, Any]) -> str:
@@ -202,6 +219,7 @@ def render(stored: dict[str, Any], name: str) -> str:
     if name == "machine":
         return machine(stored)
     formats = {"means": means, "worst": worst, "compiled": compiled, "scaling": scaling}
+    formats["peers"] = peers
     formats["interfaces"] = partial(grid, line_of=lambda row: f"{row['pattern']}, {shape(row)}")
     return formats.get(name, models if "model" in rows[0] else grid)(rows)
 

@@ -56,7 +56,10 @@ parity() {
 }
 
 targets() { limited "$python" benchmarks/suite.py "${timed[@]}" --seconds 0 targets batch_norm tiny; }
-models() { limited "$python" benchmarks/models.py "${timed[@]}" --seconds 0 --no-compile; }
+models() {
+  limited "$python" benchmarks/models.py "${timed[@]}" --seconds 0 --no-compile \
+    autocast peers channels_last small_batch
+}
 tests() { limited "${pytest[@]}"; }
 
 sanitized() {

@@ -92,9 +92,7 @@ PUBLIC = {
     "MobileNetV3-L": Architecture(
         _torchvision.mobilenet_v3_large, IMAGE, (8, 256), ("InvertedResidual",)
     ),
-    "VGG-16": Architecture(
-        lambda: _torchvision.vgg16().features, IMAGE, (2, 64), ("Sequential",)
-    ),
+    "VGG-16": Architecture(lambda: _torchvision.vgg16().features, IMAGE, (2, 64), ("Sequential",)),
     "SqueezeNet": Architecture(_torchvision.squeezenet1_1, IMAGE, (8, 256), ("Fire",)),
     "UNet2D": Architecture(
         *(_unet, (3, 32, 32), (4, 256), ("ResnetBlock2D", "Attention")),

@@ -149,7 +149,8 @@ def time_models(
     }
     if trains:
         row["kept_bytes"] = {
-            kind: kept_bytes(partial(workload.loss, model), device) for kind, model in models.items()
+            kind: kept_bytes(partial(workload.loss, model), device)
+            for kind, model in models.items()
         }
         row["peak_bytes"] = {kind: workload.peak_bytes(model) for kind, model in models.items()}
     return row

@@ -1,4 +1,4 @@
-"""Each way of running a model that is timed beside eager. Each changes the model that it is given."""
+"""The ways of running a model that are timed beside eager. Each changes the model it is given."""
 
 from collections.abc import Callable
 from functools import partial

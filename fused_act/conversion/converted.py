@@ -118,7 +118,9 @@ def attach(module: nn.Module, conversion: Conversion | None) -> None:
 
 
 def _rewritten_names(*kinds: type) -> set[str]:
-    return {name for kind in kinds for name, value in vars(kind).items() if isinstance(value, _Method)}
+    return {
+        name for kind in kinds for name, value in vars(kind).items() if isinstance(value, _Method)
+    }
 
 
 def _function(kind: type, module: nn.Module, name: str) -> Any:

@@ -46,7 +46,7 @@ class _Waiting(NamedTuple):
 
 
 class Packer:
-    """It keeps each tensor at first. Once its node has saved all it needs, it looks for a recipe."""
+    """Keeps each tensor at first, and looks for a recipe once its node has saved all it needs."""
 
     def __init__(self, checks: Checks) -> None:
         self.saved_tensors = self.spared_bytes = 0
@@ -136,9 +136,9 @@ class Packer:
     def _drop_mask(self, position: int, output: Value, node: Node) -> None:
         """The next layer keeps the output, which shows where a rectifier was active."""
         read_mask, mask = native.mask_replay(node) or (None, None)
-        if type(mask) is Value and mask.tensor is not None:
-            if output.version == native.replay(node)[2]:
-                self._replace(position, "mask", mask, Recipe(read_mask, [output]))  # type: ignore[arg-type]
+        is_kept = type(mask) is Value and mask.tensor is not None
+        if is_kept and output.version == native.replay(node)[2]:
+            self._replace(position, "mask", mask, Recipe(read_mask, [output]))  # type: ignore[arg-type]
 
     def _keep_as_bits(self, value: Value, mask: Tensor) -> None:
         flat = mask.as_strided((mask.numel(),), (1,))
@@ -151,9 +151,9 @@ class Packer:
 
     def _replace(self, position: int, kind: Hashable, value: Value, recipe: Recipe) -> bool:
         tensor = value.peek()
-        if (position, kind) not in self._checks.passed or kind in self._checks.failed:
-            if not self._passes(position, kind, value.replacement(recipe), tensor):
-                return False
+        is_trusted = (position, kind) in self._checks.passed and kind not in self._checks.failed
+        if not (is_trusted or self._passes(position, kind, value.replacement(recipe), tensor)):
+            return False
         self._count(tensor)
         value.drop(recipe)
         return True

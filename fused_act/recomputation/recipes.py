@@ -82,7 +82,9 @@ class Search:
             return self._value.version
         # In place, an activation first saves a copy of its input.
         saved = getattr(getattr(node, "_raw_saved_self", None), "data", None)
-        is_of_a_copy = type(saved) is Value and getattr(saved, "savers", [0])[0] > node._sequence_nr()
+        is_of_a_copy = (
+            type(saved) is Value and getattr(saved, "savers", [0])[0] > node._sequence_nr()
+        )
         return self._value.version if is_of_a_copy else 0
 
     def _narrowed(self) -> Recipe:

@@ -77,7 +77,9 @@ class Value:
     def keep_after_all(self, tensor: Tensor) -> None:
         self.tensor, self.recipe = tensor, None
 
-    def _adopt(self, recipe: Recipe, dtype: torch.dtype, device: torch.device, strides: Any) -> None:
+    def _adopt(
+        self, recipe: Recipe, dtype: torch.dtype, device: torch.device, strides: Any
+    ) -> None:
         self.recipe, self.dtype, self.device, self.strides = recipe, dtype, device, strides
         self.depth = 1 + max((each.depth for each in self._operand_values()), default=0)
         self._cached = None
@@ -130,7 +132,9 @@ class Value:
         result = function(*[read(each) if type(each) is Value else each for each in operands])
         if result.dtype != self.dtype:
             result = result.to(self.dtype)
-        if self.strides is None or (result.stride() == self.strides and not result.storage_offset()):
+        if self.strides is None or (
+            result.stride() == self.strides and not result.storage_offset()
+        ):
             return result
         return _laid_out(result, self.strides)
 

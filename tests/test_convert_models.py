@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import accelerate
 import peft
@@ -11,10 +12,12 @@ import torchvision
 import transformers
 from support import sweep, zoo
 from support.models import assert_same, converted_pair, fused_calls, fusions, output_of
+from support.recomputing import Calls, assert_exact, twins
 from support.table import each, saved_bytes
 from torch import nn
 
 import fused_act
+from fused_act.bench.timing import kept_bytes
 
 
 @each(
@@ -137,6 +140,26 @@ def test_swiglu_under_lora(order):
     model = wrapped(fused_act.convert(base)) if is_first else fused_act.convert(wrapped(base))
     assert_same(model, original, tokens, tolerance=1e-5)
     assert fusions(model, tokens) == ["silu gate"] * 2
+
+
+def test_recomputation_under_lora():
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(llama(), config)
+    pair = twins(Calls(output_of, model))
+    tokens = torch.randint(30, (8, 32))
+    assert_exact(pair, tokens)
+    with_it, without = (kept_bytes(partial(each, tokens), tokens.device) for each in pair)
+    assert with_it < 0.8 * without
+
+
+def test_a_converted_model_generates_and_is_saved_as_the_original(tmp_path):
+    model, original = converted_pair(llama().eval())
+    tokens = torch.randint(30, (2, 7))
+    assert torch.equal(*(each.generate(tokens, max_new_tokens=4) for each in (model, original)))
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(loaded) is type(original)
+    torch.testing.assert_close(loaded.double().state_dict(), original.state_dict())
 
 
 @each("hooked_first", [False, True])

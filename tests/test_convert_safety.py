@@ -238,8 +238,7 @@ def test_the_original_code_runs_where_fusion_cannot_pay():
 
 def test_torchvisions_fuse_model_finds_its_blocks():
     original = torchvision.models.quantization.mobilenet_v2().eval()
-    with pytest.warns(UserWarning, match="found nothing to fuse"):
-        model = fused_act.convert(copy.deepcopy(original))
+    model = fused_act.convert(copy.deepcopy(original))
     assert "fuse_model() tests for the exact type Conv2dNormActivation" in fused_act.explain(model)
     for twin in (model, original):
         twin.fuse_model()

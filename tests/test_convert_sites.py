@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import random_modules
-from support.models import assert_same, converted_pair, fusions
+from support.models import assert_same, converted_pair, fusions, results
 from torch import nn
 
 import fused_act
@@ -310,6 +310,53 @@ def test_attributes_and_branches_stay_live():
         each.scale, each.optional = -3.0, torch.cos
     assert_same(model, original, x, y)
     assert fusions(model, x) == ["bias leaky_relu gain"]
+
+
+class Dropping(Block):
+    def __init__(self):
+        super().__init__()
+        self.drop = nn.Dropout(0.25)
+
+
+class AfterALayer(Dropping):
+    def forward(self, x, y):
+        return self.drop(self.fc(x)) + y
+
+
+class AsAFunction(Dropping):
+    def forward(self, x, y):
+        return y + F.dropout(x.sin(), 0.25, self.training)
+
+
+class BeforeABroadcastSum(Dropping):
+    def forward(self, x, y):
+        return self.drop(self.fc(x)) + y[0].unsqueeze(0)
+
+
+class BeforeMoreRandomNumbers(Dropping):
+    def forward(self, x, y):
+        return self.drop(x) + self.drop(y)
+
+
+@pytest.mark.parametrize(
+    "kind, expected",
+    [
+        (AfterALayer, ["bias identity dropout skip"]),
+        (AsAFunction, ["identity dropout skip"]),
+        (BeforeABroadcastSum, ["bias identity dropout"]),
+        (BeforeMoreRandomNumbers, ["identity dropout", "identity dropout skip"]),
+    ],
+)
+def test_dropout_with_no_activation(kind, expected, monkeypatch):
+    model, original = converted_pair(kind())
+    x, y = inputs()
+    assert fusions(model, x, y) == expected
+    assert_same(model.eval(), original.eval(), x, y)
+    torch.manual_seed(1)
+    fused = results(model.train(), x, y)
+    monkeypatch.setattr(F, "dropout", fused_act.functional.dropout)
+    torch.manual_seed(1)
+    torch.testing.assert_close(fused, results(original.train(), x, y))
 
 
 def test_super_and_private_names():

@@ -5,7 +5,10 @@ import os
 
 import torch
 import torch.distributed as dist
+from support.recomputing import twins
+from support.table import assert_identical
 from test_pytorch_features import build, close
+from test_recomputation import batch, kept, network
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor, init_device_mesh
@@ -13,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fused_act
 from fused_act import functional as ours
+from fused_act.recomputation import packing, scope
 
 RANKS = 2
 
@@ -30,6 +34,32 @@ def check_data_parallel(mesh, x):
             model(x.chunk(RANKS)[dist.get_rank()]).square().sum().backward()
             grads = [parameter.grad for parameter in model.parameters()]
             close([g.full_tensor() if isinstance(g, DTensor) else g for g in grads], expected)
+
+
+def check_recomputation(mesh):
+    """FSDP2 frees each layer's parameters after its forward, norms' too."""
+    packing.FEWEST_ELEMENTS = scope.FEWEST_SPARED_BYTES = 0
+
+    def replicated(model):
+        return nn.parallel.DistributedDataParallel(model)
+
+    def sharded(model):
+        for module in (model[0].norm, model[0].first, *model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def step(model):
+        torch.manual_seed(dist.get_rank())
+        model(batch()).square().sum().backward()
+        grads = [parameter.grad for parameter in model.parameters()]
+        return [g.full_tensor() if isinstance(g, DTensor) else g for g in grads]
+
+    for wrap in (replicated, sharded):
+        torch.manual_seed(0)
+        pair = [wrap(model) for model in twins(network())]
+        for _ in range(2):
+            assert_identical(*map(step, pair))
+        assert kept(pair[0], batch()) < 0.8 * kept(pair[1], batch())
 
 
 def check_dtensor(mesh, x):
@@ -60,6 +90,7 @@ def worker(rank, rendezvous):
     x = torch.randn(6, 8)
     check_data_parallel(mesh, x)
     check_dtensor(mesh, x)
+    check_recomputation(mesh)
     dist.barrier()
     dist.destroy_process_group()
     rendezvous.with_name(f"passed{rank}").touch()

@@ -36,10 +36,12 @@ def test_nothing_is_fused_before_convert():
 
 
 def test_convert_warns_when_it_can_do_nothing():
-    with pytest.warns(UserWarning, match="found nothing to fuse in Sequential"):
-        model = fused_act.convert(stack(nn.Mish))
+    with pytest.warns(UserWarning, match="found nothing to fuse in Sequential;"):
+        fused_act.convert(model := nn.Sequential(nn.Linear(4, 4), nn.RReLU()), recompute=False)
     assert type(model) is nn.Sequential
-    assert lines(model)[0] == "0 of 3 activations fused"
+    assert lines(model)[0] == "0 of 1 activations fused"
+    with pytest.warns(UserWarning, match="in Sequential, and only recomputes"):
+        fused_act.convert(model)
 
 
 def test_a_layer_replaced_since_is_not_called_fused():
@@ -68,7 +70,7 @@ def test_a_class_without_source_names_its_activations():
 
 
 def test_the_count_is_that_of_the_fused_calls():
-    model = fused_act.convert(torchvision.models.efficientnet_b0())
+    model = fused_act.convert(torchvision.models.efficientnet_b0(dropout=0.0))
     assert len(fusions(model, torch.randn(2, 3, 32, 32))) == 65
     assert lines(model)[0] == "65 of 65 activations fused"
 

@@ -67,7 +67,7 @@ def test_keywords_in_combination(target, name, dtype):
         combinations = random.Random(f"{name}{dtype}").sample(COMBINATIONS, 1)
     elif dtype != torch.float32:
         combinations = random.Random(f"{name}{dtype}").sample(COMBINATIONS, 12)
-    if (target.name, name, dtype) == ("torch", "gelu_tanh", torch.float64):
+    if (target.name, name) == ("torch", "gelu_tanh") and dtype not in NARROW:
         pytest.skip("torch's own op cancels in the negative tail")
     for keywords in combinations:
         check_combination(name, keywords, dtype)

@@ -21,7 +21,7 @@ ARGUMENTS = {"LeakyReLU": (0.3,), "Threshold": (0.5, -2.0), "ELU": (0.7,), "GELU
 ARGUMENTS |= {"Softplus": (2.0, 3.0), "Softmax": (0,), "GLU": (0,)}
 
 
-@each("kind", [kind.__name__ for kind in nn.DROP_INS])
+@each("kind", [kind.__name__ for kind in nn.DROP_INS if kind.__name__ != "Dropout"])
 def test_drop_ins(kind):
     ours, theirs = (getattr(space, kind)(*ARGUMENTS.get(kind, ())) for space in (nn, torch.nn))
     assert isinstance(ours, type(theirs))

@@ -93,6 +93,23 @@ def test_memory_falls_after_forward_and_at_the_peak():
     assert peaks[0] < 0.5 * peaks[1]
 
 
+@on_each_device
+@each(
+    "pool, shape, index_bytes",
+    [
+        (nn.MaxPool2d(3, 2, 1), (2, 3, 16, 16), 2),
+        (nn.MaxPool2d(2), (1, 1, 256, 256), 2),
+        (nn.MaxPool2d(2), (1, 1, 256, 258), 4),
+        (nn.MaxPool3d(2), (1, 2, 64, 32, 32), 2),
+    ],
+)
+def test_pooling_keeps_narrow_indices(target, pool, shape, index_bytes):
+    pair, x = twins(Calls(pool.forward)), torch.randn(shape, requires_grad=True)
+    assert_exact(pair, x)
+    spared = kept(pair[1], x) - kept(pair[0], x)
+    assert spared == pytest.approx((8 - index_bytes) * pool(x).numel(), abs=512)
+
+
 def test_a_residual_run_is_rebuilt_once():
     def run(x):
         for _ in range(12):

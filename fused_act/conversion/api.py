@@ -28,30 +28,38 @@ def convert(
         raise TypeError(f"recompute must be True or False, got {recompute!r}")
     require_module(model)
     callers = {path: module for path, module, obstacle in parents(model) if not obstacle}
-    plans = {path: plan(module, refusals(module)) for path, module in callers.items()}
-    fusible = [path for path, conversion in plans.items() if conversion.programs]
-    if fusible and extension.native and (example_inputs or example_keywords):
-        refused, unchecked = verification.objections(
-            model, example_inputs, example_keywords, fusible
-        )
-        for path in fusible:
-            module = callers[path]
-            plans[path] = plan(module, refusals(module) | refused.get(path, {}), unchecked)
+    plans = plan_all(model, callers, recompute)
+    changed = {path: plan.recomputes for path, plan in plans.items() if plan.changes_a_method}
+    if changed and (example_inputs or example_keywords):
+        checked = verification.objections(model, example_inputs, example_keywords, changed)
+        plans = plan_all(model, callers, recompute, *checked)
     if extension.native is None:
         extension.warn_once()
     elif not any(conversion.programs for conversion in plans.values()):
-        message = f"found nothing to fuse in {type(model).__name__}; fused_act.explain says why"
-        warnings.warn(f"fused_act.convert {message}", stacklevel=2)
-    attach_all(model, callers, plans, recompute)
+        rest = ", and only recomputes" * any(conversion.recomputes for conversion in plans.values())
+        message = f"found nothing to fuse in {type(model).__name__}{rest}"
+        warnings.warn(f"fused_act.convert {message}; fused_act.explain says why", stacklevel=2)
+    for path, conversion in plans.items():
+        attach(callers[path], conversion)
     return model
 
 
-def attach_all(
-    model: nn.Module, callers: dict[str, nn.Module], plans: dict[str, Conversion], recompute: bool
-) -> None:
-    scoped = set(entrances(model, set(callers.values()))) if recompute else set()
-    for path, conversion in plans.items():
-        attach(callers[path], conversion._replace(recomputes=callers[path] in scoped))
+def plan_all(
+    model: nn.Module,
+    callers: dict[str, nn.Module],
+    recompute: bool,
+    objections: dict[str, dict[str, str]] | None = None,
+    unchecked: str | None = None,
+) -> dict[str, Conversion]:
+    refused = {path: refusals(module) for path, module in callers.items()}
+    for path, reasons in (objections or {}).items():
+        refused[path] |= reasons
+    willing = {module for path, module in callers.items() if "*" not in refused[path]}
+    scoped = set(entrances(model, willing)) if recompute else set()
+    return {
+        path: plan(module, refused[path], unchecked)._replace(recomputes=module in scoped)
+        for path, module in callers.items()
+    }
 
 
 def revert(model: Model) -> Model:

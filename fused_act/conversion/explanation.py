@@ -39,7 +39,11 @@ def explain(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) 
     require_module(model)
     trials, notes = None, []
     if (example_inputs or example_keywords) and extension.native:
-        converted = [path for path, module in model.named_modules() if conversion_of(module)]
+        converted = {
+            path: conversion.recomputes
+            for path, module in model.named_modules()
+            if (conversion := conversion_of(module))
+        }
         try:
             trials = verification.rehearse(
                 model, example_inputs, example_keywords, converted, False

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ..bench.timing import kept_bytes, peak_bytes, race
-from .api import attach_all, revert
-from .converted import conversion_of, plan, refusals
+from .api import plan_all, revert
+from .converted import attach, conversion_of
 from .obstacles import parents
 from .sandbox import Sandbox, random_state_kept
 
@@ -24,8 +24,8 @@ def compare(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
     before = revert(copy.deepcopy(after, {id(tensor): tensor for tensor in tensors}))
     if not any(map(conversion_of, after.modules())):
         callers = {path: module for path, module, obstacle in parents(after) if not obstacle}
-        plans = {path: plan(module, refusals(module)) for path, module in callers.items()}
-        attach_all(after, callers, plans, recompute=True)
+        for path, conversion in plan_all(after, callers, recompute=True).items():
+            attach(callers[path], conversion)
     inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
     device = next((tensor.device for tensor in (*tensors, *inputs)), torch.device("cpu"))
 

@@ -38,10 +38,10 @@ def entrances(model: nn.Module, callers: set[nn.Module], levels: int = 2) -> Ite
 
     `callers` can be given a subclass. One that only holds or wraps others is passed through.
     """
-    forward = original_class(model).forward  # type: ignore[attr-defined]
-    is_wrapper = type(model).__module__.startswith(_WRAPPERS)
-    has_forward = isinstance(forward, FunctionType) and forward is not nn.Module.forward
-    is_entrance = model in callers and has_forward and not is_wrapper
+    is_entrance = model in callers and not type(model).__module__.startswith(_WRAPPERS)
+    if is_entrance:
+        forward = original_class(model).forward  # type: ignore[attr-defined]
+        is_entrance = isinstance(forward, FunctionType) and forward is not nn.Module.forward
     if is_entrance:
         yield model
     if levels > is_entrance:

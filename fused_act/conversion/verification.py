@@ -40,10 +40,12 @@ class Trial:
 
 Trials = dict[str, dict[str, Trial]]
 """By the module's path, and the site's key."""
+Paths = dict[str, bool]
+"""Of the modules to convert, with whether each recomputes."""
 
 
 def rehearse(
-    model: nn.Module, args: Any, kwargs: dict[str, Any], paths: list[str], fuses_any_size: bool
+    model: nn.Module, args: Any, kwargs: dict[str, Any], paths: Paths, fuses_any_size: bool
 ) -> tuple[list[Tensor], Trials]:
     """Runs a copy in which the modules at `paths` are converted, and no others."""
     sandbox = Sandbox(model, args, kwargs)
@@ -53,7 +55,8 @@ def rehearse(
         def watch(site: Site, link: Link, path: str = path) -> Link:
             return trials[path][site.key].watch(link, fuses_any_size)
 
-        attach(module, plan(module, {}, None, watch, fuses_any_size) if path in paths else None)
+        conversion = plan(module, {}, None, watch, fuses_any_size) if path in paths else None
+        attach(module, conversion and conversion._replace(recomputes=paths[path]))
     with random_state_kept():
         outputs = sandbox.forward()
         gradients = sandbox.backward(outputs)
@@ -61,11 +64,11 @@ def rehearse(
 
 
 def objections(
-    model: nn.Module, args: Any, kwargs: dict[str, Any], paths: list[str]
+    model: nn.Module, args: Any, kwargs: dict[str, Any], paths: Paths
 ) -> tuple[dict[str, dict[str, str]], str | None]:
     """The sites to refuse, by path and key, and why they could not be checked, if so."""
     try:
-        expected, _ = rehearse(model, args, kwargs, [], True)
+        expected, _ = rehearse(model, args, kwargs, {}, True)
     except CannotCopy as reason:
         return {}, str(reason)
     try:
@@ -79,7 +82,7 @@ def objections(
     }
     if _all_agree(actual, expected):
         return refused, None
-    if not _all_agree(rehearse(model, args, kwargs, [], True)[0], expected):
+    if not _all_agree(rehearse(model, args, kwargs, {}, True)[0], expected):
         return refused, "the model does not give the same results twice"
     return {path: {"*": "once converted, the model's results differ"} for path in paths}, None
 

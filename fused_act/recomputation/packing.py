@@ -4,24 +4,22 @@ import sys
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from .. import masks
 from ..extension import native
-from .recipes import OUR_NODES, NoRecipe, Search, is_cheap, is_plain, recall, remember
+from .compaction import Compactor, compactor
+from .recipes import OUR_NODES, NoRecipe, Search, is_cheap, recall, remember
 from .rules import NORMS
-from .values import NormOperand, Packed, Recipe, Value, View
+from .values import NormOperand, Packed, Recipe, Value, View, has_the_same_bits, is_dense, is_plain
 
 # A smaller tensor is not worth a recipe's Python.
 FEWEST_ELEMENTS = 1 << 11
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_DROPOUT = F.dropout.__code__
 _next_sequence_number = torch._C._autograd._get_sequence_nr
 
 
@@ -41,8 +39,8 @@ class _Waiting(NamedTuple):
     position: int
     value: Value
     tensor: Tensor
-    node: Node | None
-    """None for what may be dropout's mask."""
+    source: Any
+    """Its node, or else its `Compactor`."""
 
 
 class Packer:
@@ -69,22 +67,22 @@ class Packer:
             if type(tensor) is not Tensor or tensor.numel() < FEWEST_ELEMENTS:
                 return _kept(tensor)
             caller = sys._getframe().f_back
-            packed = self._pack_large(tensor, caller and caller.f_code)
+            packed = self._pack_large(tensor, caller)
             if caller is None or caller.f_code not in NORMS:
                 return packed
             arguments = caller.f_locals
             bias = arguments.get("bias")
             return NormOperand(packed, None if bias is None else _kept(bias), arguments["eps"])
 
-    def _pack_large(self, tensor: Tensor, caller: Any) -> Value | View:
+    def _pack_large(self, tensor: Tensor, caller: FrameType | None) -> Value | View:
         base = tensor if tensor._base is None else tensor._base
         node = base.grad_fn
         if node is None or base.output_nr or not (is_plain(tensor) and type(base) is Tensor):
-            value = _kept(tensor)
-            if node is None and _may_be_a_mask(tensor, caller):
-                self._waiting.append(_Waiting(self.saved_tensors, value, tensor, None))
-            return value
-        if base.storage_offset() or base.dtype != tensor.dtype or not _is_dense(base):
+            kept = _kept(tensor)
+            if node is None and (compact := compactor(tensor, caller)):
+                self._waiting.append(_Waiting(self.saved_tensors, kept, tensor, compact))
+            return kept
+        if base.storage_offset() or base.dtype != tensor.dtype or not is_dense(base):
             return _kept(tensor)
 
         value, alias = recall(node), base.detach()
@@ -106,16 +104,16 @@ class Packer:
             return
         waiting, self._waiting = self._waiting, []
         with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
-            for position, value, tensor, node in waiting:
+            for position, value, tensor, source in waiting:
                 if not value.is_unchanged:
                     continue
-                if node is None:
-                    self._keep_as_bits(value, tensor)
+                if not hasattr(source, "next_functions"):
+                    self._compact(value, source)
                 elif value.tensor is None:
                     if not self._passes(position, value.kind, value, tensor):
                         value.keep_after_all(tensor)
-                elif not self._drop(position, value, tensor, node) and node.name() in OUR_NODES:
-                    self._drop_mask(position, value, node)
+                elif not self._drop(position, value, tensor, source):
+                    self._drop_mask(position, value, source)
 
     def forget(self) -> None:
         """Every saved tensor keeps its hook, which must not keep a node."""
@@ -135,18 +133,16 @@ class Packer:
 
     def _drop_mask(self, position: int, output: Value, node: Node) -> None:
         """The next layer keeps the output, which shows where a rectifier was active."""
+        if node.name() not in OUR_NODES:
+            return
         read_mask, mask = native.mask_replay(node) or (None, None)
         is_kept = type(mask) is Value and mask.tensor is not None
         if is_kept and output.version == native.replay(node)[2]:
             self._replace(position, "mask", mask, Recipe(read_mask, [output]))  # type: ignore[arg-type]
 
-    def _keep_as_bits(self, value: Value, mask: Tensor) -> None:
-        flat = mask.as_strided((mask.numel(),), (1,))
-        scale = flat.max() if mask.is_floating_point() else None
-        bits = Value(masks.to_bits(flat.bool()))
-        recipe = Recipe(masks.from_bits, [bits, mask.shape, mask.stride(), mask.dtype, scale])
-        if scale is None or _has_the_same_bits(value.replacement(recipe).peek(), mask):
-            self._count(mask)
+    def _compact(self, value: Value, compact: Compactor) -> None:
+        if recipe := compact(value):
+            self._count(value.peek())
             value.drop(recipe)
 
     def _replace(self, position: int, kind: Hashable, value: Value, recipe: Recipe) -> bool:
@@ -168,7 +164,7 @@ class Packer:
             return kind not in checks.failed
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return False  # To compare would be to wait for the device.
-        if not _has_the_same_bits(value.peek(), tensor):
+        if not has_the_same_bits(value.peek(), tensor):
             checks.failed.add(kind)
             return False
         checks.passed.add((position, kind))
@@ -183,22 +179,3 @@ def _kept(tensor: Tensor) -> Value:
     """A node that held its own output would be in a cycle."""
     is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
     return Value(tensor if tensor.grad_fn is None else tensor.detach(), is_parameter)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
-
-
-def _may_be_a_mask(tensor: Tensor, caller: Any) -> bool:
-    """On a CPU, torch's dropout saves numbers that it wrote twice, also inside attention."""
-    if tensor.requires_grad or tensor._base is not None or not is_plain(tensor):
-        return False
-    if tensor.dtype == torch.bool:
-        return caller is _DROPOUT and _is_dense(tensor)
-    is_noise = tensor.is_cpu and tensor.is_floating_point() and tensor._version == 2
-    return is_noise and not tensor.storage_offset() and _is_dense(tensor)
-
-
-def _has_the_same_bits(actual: Tensor, expected: Tensor) -> bool:
-    bits = _BITS[expected.itemsize]
-    return torch.equal(actual.view(bits), expected.view(bits))

@@ -4,13 +4,12 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from ..extension import native
 from .rules import CAST, CLONE, RULES, Rule
-from .values import NormOperand, Recipe, Value, View
+from .values import NormOperand, Recipe, Value, View, is_plain
 
 OUR_NODES = ("FusedActBackward", "FusedBatchNormActBackward")
 
@@ -27,12 +26,12 @@ class NoRecipe(Exception):
     pass
 
 
-def remember(node: Node, value: Value) -> None:
+def remember(node: Any, value: Value) -> None:
     """Weakly, as a node outlives what it saved."""
     node.metadata[_KEY] = weakref.ref(value)
 
 
-def recall(node: Node) -> Value | None:
+def recall(node: Any) -> Value | None:
     """The value of the node's first output."""
     found = node.metadata.get(_KEY)
     return found and found()
@@ -206,16 +205,6 @@ class Search:
             seen.add(node)
             nodes += [source for source, _ in node.next_functions]
         return False
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """It has strided memory of its own, whose values are as they read."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_complex() or tensor.is_neg())
-        and not torch._is_functional_tensor(tensor)  # type: ignore[attr-defined]
-    )
 
 
 def _is_in_memory(tensor: Tensor) -> bool:

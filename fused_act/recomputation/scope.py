@@ -97,7 +97,7 @@ def _is_traced() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch.compiler.is_compiling()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Recipe(NamedTuple):
@@ -177,3 +179,22 @@ class NormOperand(NamedTuple):
 
 
 Packed = Value | View | NormOperand
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """It has strided memory of its own, whose values are as they read."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_complex() or tensor.is_neg())
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
+
+
+def has_the_same_bits(actual: Tensor, expected: Tensor) -> bool:
+    bits = _BITS[expected.itemsize]
+    return torch.equal(actual.view(bits), expected.view(bits))

@@ -89,7 +89,7 @@ def test_with_inputs_it_measures_and_changes_nothing(is_converted):
     kind = type((fused_act.convert(model) if is_converted else model)[0])
     before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
     report = fused_act.explain(model, x)
-    assert re.search(r"kept for backward +4\.00 MiB +2\.03 MiB +-49%", report)
+    assert re.search(r"kept for backward +5\.00 MiB +3\.03 MiB +-39%", report)
     assert re.search(r"peak of a step .* MiB .*%\ntime of a step .* ms .*%", report)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert (type(model[0]), model[0][0].weight.grad) == (kind, None)

@@ -110,6 +110,14 @@ def test_pooling_keeps_narrow_indices(target, pool, shape, index_bytes):
     assert spared == pytest.approx((8 - index_bytes) * pool(x).numel(), abs=512)
 
 
+def test_a_tensor_that_had_no_recipe_gets_one_in_a_larger_call():
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32))
+    pair = twins(model)
+    for _ in range(3):
+        pair[0](torch.randn(2, 32))  # Too small to be worth a copy of the norm's parameters.
+    assert kept(pair[0], batch()) < 0.7 * kept(pair[1], batch())
+
+
 def test_a_residual_run_is_rebuilt_once():
     def run(x):
         for _ in range(12):

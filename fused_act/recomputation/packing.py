@@ -13,8 +13,8 @@ from torch.autograd.graph import Node
 
 from ..extension import native
 from .compaction import Compactor, compactor
-from .recipes import OUR_NODES, NoRecipe, Search, is_cheap, recall, remember
-from .rules import NORMS
+from .recipes import OUR_NODES, NoRecipe, Search, recall, remember
+from .rules import NORMS, RULES
 from .values import NormOperand, Packed, Recipe, Value, View, has_the_same_bits, is_dense, is_plain
 
 # A smaller tensor is not worth a recipe's Python.
@@ -33,6 +33,10 @@ class Checks:
     passed: set[tuple[int, Hashable]] = field(default_factory=set)
     """By the tensor's position among those that a call saves, and the kind of recipe."""
     failed: set[Hashable] = field(default_factory=set)
+    fruitless: dict[int, tuple[str, int]] = field(default_factory=dict)
+    """By position, the node and the size of each tensor for which there was no recipe."""
+    saved_tensors: int = 0
+    """In the last call. Another number means that the positions have moved."""
 
 
 class _Waiting(NamedTuple):
@@ -93,11 +97,21 @@ class Packer:
             remember(node, value)
         value.readers += 1
         value.savers.append(self._saver)
-        if (is_new and is_cheap(node)) or value.tensor is None:
+        if (is_new and self._is_worth_a_search(node, alias)) or value.tensor is None:
             self._waiting.append(_Waiting(self.saved_tensors, value, alias, node))
         if base is tensor:
             return value
         return View(value, (tensor.shape, tensor.stride(), int(tensor.storage_offset())))
+
+    def _is_worth_a_search(self, node: Node, tensor: Tensor) -> bool:
+        name, (missed, size) = node.name(), self._checks.fruitless.get(self.saved_tensors, ("", 0))
+        return name in OUR_NODES or (name in RULES and (name != missed or tensor.numel() > size))
+
+    def finish(self) -> None:
+        self.settle()
+        if self._checks.saved_tensors != self.saved_tensors:
+            self._checks.fruitless.clear()
+            self._checks.saved_tensors = self.saved_tensors
 
     def settle(self) -> None:
         if not self._waiting:
@@ -124,6 +138,7 @@ class Packer:
         try:
             recipe = search.recipe()
         except NoRecipe:
+            self._checks.fruitless[position] = node.name(), tensor.numel()
             return False
         value.kind = search.kind
         if not self._replace(position, value.kind, value, recipe):

@@ -37,11 +37,6 @@ def recall(node: Any) -> Value | None:
     return found and found()
 
 
-def is_cheap(node: Node) -> bool:
-    name = node.name()
-    return name in RULES or name in OUR_NODES
-
-
 class Search:
     """For one saved tensor. Its methods raise NoRecipe."""
 

@@ -113,7 +113,7 @@ class _Scope:
 
     def finish(self) -> None:
         packer, experience = self._packer, self._experience
-        packer.settle()
+        packer.finish()
         fewest = FEWEST_SPARED_BYTES * (ACCELERATOR_FACTOR if packer.on_accelerator else 1)
         if packer.spared_bytes < fewest * packer.saved_tensors:
             experience.idle_up_to, experience.idle_calls = self._size, _IDLE_CALLS

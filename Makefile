@@ -7,7 +7,7 @@ export FUSED_ACT_CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep 
 INSTALLED := $(VENV)/installed-cuda$(FUSED_ACT_CUDA)
 
 NATIVE := $(shell find csrc -type f)
-FORMATTED := $(filter-out csrc/polynomials.h,$(NATIVE)) $(wildcard tests/support/shim.[ch]*)
+FORMATTED := $(filter-out csrc/math/polynomials.h,$(NATIVE)) $(wildcard tests/support/shim.[ch]*)
 
 .PHONY: run test sweep lint rebuild
 

@@ -82,7 +82,7 @@ def extension(toolkit: Path | None) -> Extension:
 
 
 class BuildAndStamp(cpp_extension.BuildExtension):
-    """Records the torch version beside the binary, for fused_act.extension to check."""
+    """Records the torch version beside the binary, for fused_act._core.extension to check."""
 
     def finalize_options(self) -> None:
         super().finalize_options()

@@ -14,8 +14,8 @@ from peers import OURS, PEERS, UNCOMPILED
 from torch import Tensor, nn
 
 import fused_act
-from fused_act.bench.command import steady_environment
-from fused_act.bench.timing import Timing, kept_bytes, peak_bytes, race
+from fused_act._cli.bench import steady_environment
+from fused_act._core.timing import Timing, kept_bytes, peak_bytes, race
 
 Timer = Callable[[], turns.Row]
 Call = Callable[[Any, Tensor], Tensor]

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fused_act.bench.command import write_results
-from fused_act.diagnostics import machine
+from fused_act._cli.bench import write_results
+from fused_act._cli.diagnostics import machine
 
 ROOT = Path(__file__).parents[1]
 FOLDER = Path(os.environ.get("RESULTS") or ROOT / "benchmarks" / "results")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fused_act.bench.cases import Case
-from fused_act.bench.patterns import IN_PLACE, PATTERNS
+from fused_act._cli.cases import Case
+from fused_act._cli.patterns import IN_PLACE, PATTERNS
 
 LEVEL = 0.97
 SEED = 509101931

@@ -15,10 +15,10 @@ import turns
 from sections import Entry, sections, shrunken
 
 from fused_act import backend
-from fused_act.bench.cases import Case, contenders, measure
-from fused_act.bench.command import HEADER, STEADY_ENVIRONMENT, format_row, unpin
-from fused_act.bench.patterns import Function
-from fused_act.bench.timing import peak_bytes
+from fused_act._cli.bench import HEADER, STEADY_ENVIRONMENT, format_row, unpin
+from fused_act._cli.cases import Case, contenders, measure
+from fused_act._cli.patterns import Function
+from fused_act._core.timing import peak_bytes
 
 
 def liger(case: Case) -> dict[str, Function]:

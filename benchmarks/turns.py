@@ -12,8 +12,8 @@ import results
 import torch
 import torch._inductor.config
 
-from fused_act.bench.command import isolated
-from fused_act.bench.timing import FEWEST_ROUNDS
+from fused_act._cli.bench import isolated
+from fused_act._core.timing import FEWEST_ROUNDS
 
 Row = dict[str, Any]
 Prepare = Callable[[Any], Callable[[], Row]]

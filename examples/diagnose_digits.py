@@ -14,7 +14,7 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
 import fused_act
-from fused_act.health import Monitor
+from fused_act._monitor import Monitor
 
 
 def digits() -> list[Tensor]:

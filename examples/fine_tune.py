@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import fused_act
-from fused_act.bench.timing import peak_bytes
+from fused_act._core.timing import peak_bytes
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 STEPS, BATCH, SIDE = 30, 32, 128

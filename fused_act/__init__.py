@@ -1,9 +1,9 @@
 """Fused activation functions for PyTorch."""
 
 from . import autograd, functional, nn, stylegan
-from .backends import backend
+from ._core.backends import backend
+from ._monitor import monitor
 from .conversion import convert, explain, revert
-from .health import monitor
 
 __all__ = [
     "autograd",

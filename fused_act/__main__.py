@@ -3,8 +3,7 @@
 import argparse
 import sys
 
-from . import diagnostics
-from .bench import command
+from ._cli import bench, diagnostics
 
 
 def main() -> int:
@@ -12,12 +11,12 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="what is built and usable")
     commands.add_parser("check", help="gradcheck and parity with torch on this machine")
-    command.add_arguments(commands.add_parser("bench", help="throughput against the native ops"))
+    bench.add_arguments(commands.add_parser("bench", help="throughput against the native ops"))
     options = parser.parse_args()
     if options.command != "bench":
         return diagnostics.info() if options.command == "info" else diagnostics.check()
     try:
-        return command.run(options)
+        return bench.run(options)
     except (ValueError, RuntimeError, OSError) as error:
         parser.error(str(error))
 

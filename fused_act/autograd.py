@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .activations import NAMED, Activation
-from .backends import choice
-from .extension import native
-from .routing import activate
+from ._core.activations import NAMED, Activation
+from ._core.backends import choice
+from ._core.extension import native
+from ._core.routing import activate
 
 
 class _ActivationFunction(torch.autograd.Function):

@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import routing
-from .activations import NAMED, Activation, gelu_form, resolve, step_form
-from .chain import Chain, Fusion
-from .routing import activate
+from ._core import routing
+from ._core.activations import NAMED, Activation, gelu_form, resolve, step_form
+from ._core.chain import Chain, Fusion
+from ._core.routing import activate
 
 _KEYWORDS = Fusion.__optional_keys__
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import functional
-from .activations import MODULES, NAMED, Activation, resolve, step_form
-from .chain import Chain, check_scalars, is_symbolic
-from .hooks import has_hooks
-from .norm_holder import NormHolder
-from .routing import activate, batch_norm_act
+from ._core.activations import MODULES, NAMED, Activation, resolve, step_form
+from ._core.chain import Chain, check_scalars, is_symbolic
+from ._core.hooks import has_hooks
+from ._core.norm_holder import NormHolder
+from ._core.routing import activate, batch_norm_act
 
 
 class ReLU(nn.ReLU):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import functional, reference
-from .activations import NAMED, Activation
-from .chain import Chain, check
-from .routing import activate
+from . import functional
+from ._core.activations import NAMED, Activation
+from ._core.chain import Chain, check
+from ._core.routing import activate
+from ._torch import reference
 
 _SQRT2 = math.sqrt(2)
 

@@ -8,8 +8,8 @@ if not torch.cuda.is_available():
 
 from support import interpreter, targets
 
-from fused_act.conversion import sites
-from fused_act.recomputation import packing, scope
+from fused_act._recomputation import packing, scope
+from fused_act.conversion.analysis import sites
 
 interpreter.patch_once_for_each_launch()
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from support.table import each
 
-from fused_act import diagnostics
-from fused_act.bench import timing
-from fused_act.bench.cases import LAYOUTS, MODES, Case, measure
-from fused_act.bench.patterns import PATTERNS
+from fused_act._cli import diagnostics
+from fused_act._cli.cases import LAYOUTS, MODES, Case, measure
+from fused_act._cli.patterns import PATTERNS
+from fused_act._core import timing
 
 ROOT = Path(__file__).parents[1]
 
@@ -59,7 +59,7 @@ def test_bench_keeps_its_threads_if_the_user_has_pinned_them(tmp_path, monkeypat
 
 
 def test_every_benchmark_case_checks_its_own_result(monkeypatch):
-    monkeypatch.setattr("fused_act.bench.timing._TURN_SECONDS", 0)
+    monkeypatch.setattr("fused_act._core.timing._TURN_SECONDS", 0)
     cases = [
         Case(name, (40, 6, 5, 4), interface=interface)
         for name in PATTERNS

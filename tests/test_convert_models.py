@@ -17,7 +17,7 @@ from support.table import each, saved_bytes
 from torch import nn
 
 import fused_act
-from fused_act.bench.timing import kept_bytes
+from fused_act._core.timing import kept_bytes
 
 
 @each(
@@ -110,7 +110,7 @@ def test_t5_keeps_its_cast_for_a_wider_output_layer():
     [
         getattr(home, name)
         for home in (transformers.activations, timm.layers.activations)
-        for name in fused_act.activations._FOREIGN[home.__name__]
+        for name in fused_act._core.activations._FOREIGN[home.__name__]
     ],
 )
 def test_other_libraries_activation_modules(wrapper):

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fused_act
 from fused_act import functional as ours
-from fused_act.recomputation import packing, scope
+from fused_act._recomputation import packing, scope
 
 RANKS = 2
 

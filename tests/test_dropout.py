@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_act
 from fused_act import functional as ours
-from fused_act.philox import philox
+from fused_act._torch.philox import philox
 
 
 def dropped(x, p=0.3, seed=1, **keywords):

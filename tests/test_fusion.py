@@ -25,7 +25,7 @@ from support.table import (
 
 from fused_act import functional as ours
 from fused_act import nn
-from fused_act.activations import ROWS
+from fused_act._core.activations import ROWS
 
 KEYWORDS = ("bias", "residual", "gate", "gain", "clamp", "dropout", "skip")
 COMBINATIONS = [c for n in range(1, 8) for c in itertools.combinations(KEYWORDS, n)]

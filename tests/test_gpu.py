@@ -270,7 +270,7 @@ def in_a_process(code, **environment):
 
 @pytest.mark.only_on("triton")
 def test_triton_without_a_c_compiler_is_passed_over(target, tmp_path):
-    code = "print(fused_act.extension.native.serves(2, torch.device('cuda', 0)))"
+    code = "print(fused_act._core.extension.native.serves(2, torch.device('cuda', 0)))"
     result = in_a_process(code, CC="/nonexistent", TRITON_CACHE_DIR=str(tmp_path))
     assert result.stdout == "False\n"
     assert "Triton cannot build a kernel for cuda:0" in result.stderr
@@ -278,7 +278,7 @@ def test_triton_without_a_c_compiler_is_passed_over(target, tmp_path):
 
 @pytest.mark.only_on("triton")
 def test_with_triton_alone_small_single_ops_are_left_to_torch(target):
-    if fused_act.extension.native.serves(1, torch.device("cuda", 0)):
+    if fused_act._core.extension.native.serves(1, torch.device("cuda", 0)):
         pytest.skip("the CUDA kernels serve this GPU")
     small, large = (torch.randn(n, 1024, requires_grad=True) for n in (4, 4096))
     with fused_act.backend("auto"):

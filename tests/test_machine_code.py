@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from support.table import each
 
-from fused_act.extension import native
+from fused_act._core.extension import native
 
 pytest.importorskip("triton")
 from support import machine_code
@@ -92,7 +92,7 @@ COMPILE = """
 import json, sys, torch
 from support import triton_compiler
 from fused_act import functional as ours
-from fused_act.activations import NAMED
+from fused_act._core.activations import NAMED
 
 def train(function, *shape, dtype=torch.bfloat16):
     x = torch.randn(shape, dtype=dtype, requires_grad=True)

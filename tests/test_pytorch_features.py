@@ -14,7 +14,7 @@ from torch.utils import checkpoint
 
 import fused_act
 from fused_act import functional as ours
-from fused_act.extension import KERNEL_IDS
+from fused_act._core.extension import KERNEL_IDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 

@@ -8,8 +8,8 @@ from support.table import CASES, each, each_case, each_dtype
 from torch import nn
 
 from fused_act import functional as ours
-from fused_act.bench.timing import kept_bytes
-from fused_act.recomputation.rules import RULES
+from fused_act._core.timing import kept_bytes
+from fused_act._recomputation.rules import RULES
 
 on_each_device = pytest.mark.only_on("portable", "cuda")
 

@@ -19,9 +19,10 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import fused_act
-from fused_act.bench.timing import kept_bytes, peak_bytes
-from fused_act.conversion import converted, rewriting
-from fused_act.recomputation import values
+from fused_act._core.timing import kept_bytes, peak_bytes
+from fused_act._recomputation import values
+from fused_act.conversion import converted
+from fused_act.conversion.runtime import rewriting
 
 on_each_device = pytest.mark.only_on("portable", "cuda")
 MODIFIED = "modified by an inplace operation"

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_act
 from fused_act import functional as ours
-from fused_act.extension import native
+from fused_act._core.extension import native
 
 
 class Subclass(torch.Tensor):
@@ -194,7 +194,7 @@ def test_calls_from_several_threads_stay_right(name):
 def test_import_is_light_and_follows_torchs_instruction_set():
     code = """
 import sys, torch, fused_act
-print(fused_act.extension.native.instruction_set(), torch.cuda.is_initialized())
+print(fused_act._core.extension.native.instruction_set(), torch.cuda.is_initialized())
 heavy = {"triton", "matplotlib", "torch._dynamo", "torch.utils.cpp_extension"}
 print(sorted(heavy & set(sys.modules)))
 """

@@ -18,7 +18,7 @@ from torch.autograd.functional import hessian
 from torch.utils.checkpoint import checkpoint
 
 from fused_act import backend
-from fused_act.activations import NAMED
+from fused_act._core.activations import NAMED
 from fused_act.functional import batch_norm_act, gated_tanh
 
 SMOOTH = ("sigmoid", "tanh", "elu", "selu", "gelu", "silu", "softplus")

@@ -1,4 +1,4 @@
-"""Writes csrc/polynomials.h: polynomial fits for the kernels' elementary functions."""
+"""Writes csrc/math/polynomials.h: polynomial fits for the kernels' elementary functions."""
 
 from collections.abc import Callable
 from functools import partial
@@ -83,7 +83,7 @@ def main() -> None:
         + definition("normal_tail_polynomial", "double", double_tail)
         + "}  // namespace fused_act\n"
     )
-    (Path(__file__).parents[1] / "csrc" / "polynomials.h").write_text(text)
+    (Path(__file__).parents[1] / "csrc" / "math" / "polynomials.h").write_text(text)
 
 
 if __name__ == "__main__":

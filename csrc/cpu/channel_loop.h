@@ -1,8 +1,8 @@
 // The arithmetic by channel, a vector of channels at a time.
 #pragma once
 
-#include "../channels.h"
-#include "../one_channel.h"
+#include "../kernel/channels.h"
+#include "../kernel/one_channel.h"
 #include "simd.h"
 
 namespace fused_act::cpu {

@@ -2,8 +2,8 @@
 // a tenth to a quarter of their time; forward passes and lone activations gain nothing from it.
 #pragma once
 
-#include "../activations.h"
-#include "../launch.h"
+#include "../math/activations.h"
+#include "../kernel/launch.h"
 
 namespace fused_act::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // Dropout's kept bits, a vector of counters at a time.
 #pragma once
 
-#include "../philox.h"
+#include "../math/philox.h"
 #include "loops.h"
 #include "simd.h"
 

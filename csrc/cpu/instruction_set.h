@@ -20,7 +20,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "../one_channel.h"
+#include "../kernel/one_channel.h"
 #include "loops.h"
 
 #define FA_PRAGMA(text) _Pragma(#text)

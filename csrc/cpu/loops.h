@@ -1,7 +1,7 @@
 // The innermost loops, which are all that is compiled once for each instruction set.
 #pragma once
 
-#include "../launch.h"
+#include "../kernel/launch.h"
 
 namespace fused_act::cpu {
 

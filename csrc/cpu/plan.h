@@ -1,7 +1,7 @@
 // The size of a CPU tile. Where there are sums, it does not depend on the thread count.
 #pragma once
 
-#include "../tiling.h"
+#include "../kernel/tiling.h"
 #include "loops.h"
 
 namespace fused_act::cpu {

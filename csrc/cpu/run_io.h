@@ -1,7 +1,7 @@
 // How the pipeline reaches a run's operands, tables and masks.
 #pragma once
 
-#include "../pipeline.h"
+#include "../kernel/pipeline.h"
 #include "loops.h"
 #include "simd.h"
 

@@ -2,7 +2,7 @@
 // `?:`; intrinsics fill in the rest.
 #pragma once
 
-#include "../scalar.h"
+#include "../math/scalar.h"
 
 namespace fused_act::cpu {
 namespace {

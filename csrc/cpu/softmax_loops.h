@@ -4,7 +4,7 @@
 // neighbour. A NaN need not survive the maximum, since it reaches every output through the sum.
 #pragma once
 
-#include "../elementary.h"
+#include "../math/elementary.h"
 #include "loops.h"
 #include "simd.h"
 

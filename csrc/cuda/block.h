@@ -1,7 +1,7 @@
 // The block of every kernel but softmax's longest.
 #pragma once
 
-#include "../gpu_plan.h"
+#include "../kernel/gpu_plan.h"
 #include "device.cuh"
 
 namespace fused_act::cuda {

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "../gpu_tiling.h"
+#include "../kernel/gpu_tiling.h"
 
 #define FA_DEVICE __device__ __forceinline__
 

@@ -3,7 +3,7 @@
 
 #include <stdexcept>
 
-#include "../philox.h"
+#include "../math/philox.h"
 #include "by_channel.cuh"
 #include "kernels.h"
 #include "moments.cuh"

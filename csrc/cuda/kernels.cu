@@ -1,5 +1,5 @@
-#include "../channels.h"
-#include "../one_channel.h"
+#include "../kernel/channels.h"
+#include "../kernel/one_channel.h"
 #include "kernels.h"
 #include "softmax.cuh"
 

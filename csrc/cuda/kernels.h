@@ -1,7 +1,7 @@
 // The CUDA back end. Its caller has made the tensors' device current.
 #pragma once
 
-#include "../launch.h"
+#include "../kernel/launch.h"
 
 namespace fused_act::cuda {
 

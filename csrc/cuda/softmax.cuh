@@ -11,7 +11,7 @@
 
 #include <cfloat>
 
-#include "../elementary.h"
+#include "../math/elementary.h"
 #include "kernels.h"
 #include "line_share.cuh"
 

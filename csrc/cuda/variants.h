@@ -4,7 +4,7 @@
 // have kernels whose operands are fixed, and the general ones serve the rest.
 #pragma once
 
-#include "../pipeline.h"
+#include "../kernel/pipeline.h"
 #include "block.h"
 
 namespace fused_act::cuda {

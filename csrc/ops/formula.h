@@ -6,8 +6,8 @@
 #include <optional>
 #include <string_view>
 
-#include "../activations.h"
-#include "../launch.h"
+#include "../math/activations.h"
+#include "../kernel/launch.h"
 
 namespace fused_act {
 

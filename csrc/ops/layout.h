@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "../launch.h"
+#include "../kernel/launch.h"
 
 namespace fused_act {
 

@@ -1,5 +1,5 @@
 // Piecewise-linear chains on the CPU as registered operators, which is the form that torch.compile
-// can call. fused_act/operators.py gives them their shapes and their derivative.
+// can call. fused_act/_core/operators.py gives them their shapes and their derivative.
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
@@ -65,7 +65,7 @@ std::tuple<at::Tensor, at::Tensor> masked_backward(const at::Tensor& grad, const
 TORCH_LIBRARY(fused_act, m) {
   const std::string formula =
       "int kernel, float a, float b, float gain, float? clamp, int? bias_dim";
-  m.set_python_module("fused_act.operators");
+  m.set_python_module("fused_act._core.operators");
   m.def(("masked_forward(Tensor input, Tensor? bias, Tensor? residual, " + formula +
          ") -> (Tensor, Tensor, Tensor)")
             .c_str(),

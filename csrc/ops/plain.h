@@ -1,4 +1,4 @@
-// The kernels' work in plain torch ops, from and to the same saved state: see fused_act/plain.py.
+// The kernels' work in plain torch ops, from and to the same saved state: see fused_act/_torch/plain.py.
 #pragma once
 
 #include <functional>

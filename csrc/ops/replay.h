@@ -1,4 +1,4 @@
-// How a node's output can be computed again, bit for bit, for fused_act/recomputation.
+// How a node's output can be computed again, bit for bit, for fused_act/_recomputation.
 #pragma once
 
 #include <functional>

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "../launch.h"
+#include "../kernel/launch.h"
 
 namespace fused_act {
 

@@ -27,7 +27,7 @@ inline bool is_watched_by_a_mode() {
   return false;
 }
 
-// From each activation's name to its position in `Activations`. fused_act.extension fills it.
+// From each activation's name to its position in `Activations`. fused_act._core.extension fills it.
 inline py::handle kernel_ids;
 
 template <size_t N>
@@ -101,7 +101,7 @@ class Arguments {
     return py::bool_(py::reinterpret_borrow<py::object>(value));
   }
 
-  // From a fused_act.activations.Activation.
+  // From a fused_act._core.activations.Activation.
   Formula formula(py::handle activation) {
     const auto [name, a, b] = tuple_items<3>(activation);
     PyObject* id = PyDict_GetItem(kernel_ids.ptr(), name.ptr());

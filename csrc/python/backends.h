@@ -3,11 +3,11 @@
 
 #include <c10/core/Device.h>
 
-#include "../launch.h"
+#include "../kernel/launch.h"
 
 namespace fused_act {
 
-// In the order of fused_act.backends.NAMES.
+// In the order of fused_act._core.backends.NAMES.
 enum class Backend { kAuto, kCpp, kTriton, kTorch };
 
 // Null if there are none.

@@ -6,14 +6,14 @@
 
 #include "../cpu/kernels.h"
 #include "../cuda/kernels.h"
-#include "../gpu_tiling.h"
+#include "../kernel/gpu_tiling.h"
 #include "../ops/batch_norm.h"
 #include "../ops/elementwise.h"
 #include "../ops/seed.h"
 #include "../ops/slope_gradient.h"
 #include "../ops/softmax.h"
-#include "../philox.h"
-#include "../polynomials.h"
+#include "../math/philox.h"
+#include "../math/polynomials.h"
 #include "arguments.h"
 #include "fastcall.h"
 #include "replay.h"
@@ -41,7 +41,7 @@ bool is_alone(const Formula& formula, const Elementwise::Inputs& inputs) {
   return formula.features() == 0 && std::all_of(inputs.begin() + 1, inputs.end(), is_absent);
 }
 
-// The fields of fused_act.chain.Chain.
+// The fields of fused_act._core.chain.Chain.
 void read_chain(Arguments& arguments, handle chain, Formula& formula, Elementwise::Inputs& inputs) {
   enum { kBias, kBiasDim, kResidual, kGate, kGain, kClamp, kDropout, kTraining, kSigmoid, kSkip };
   const auto field = tuple_items<kSkip + 1>(chain);

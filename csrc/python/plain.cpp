@@ -9,7 +9,7 @@
 namespace fused_act::plain {
 namespace {
 
-constexpr auto kElementwise = "fused_act.plain", kNorm = "fused_act.plain_norm";
+constexpr auto kElementwise = "fused_act._torch.plain", kNorm = "fused_act._torch.plain_norm";
 
 template <size_t N = 0, class... Arguments>
 Tensors<N> call(const char* module, const char* name, const Formula& f, Features features,

@@ -1,7 +1,7 @@
-// The Triton back end: it plans here, and its kernels are in fused_act/triton.
+// The Triton back end: it plans here, and its kernels are in fused_act/_triton.
 #include <map>
 
-#include "../gpu_plan.h"
+#include "../kernel/gpu_plan.h"
 #include "../ops/formula.h"
 #include "backends.h"
 #include "triton_launch.h"
@@ -147,7 +147,7 @@ const Kernels* triton_kernels(c10::Device device) {
   static std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, const Kernels*> known;
   const std::pair key(device.type(), device.index());
   if (const auto found = known.find(key); found != known.end()) return found->second;
-  const py::module_ package = py::module_::import("fused_act.triton");
+  const py::module_ package = py::module_::import("fused_act._triton");
   const Kernels* kernels = !package.attr("obstacle")(device).is_none()     ? nullptr
                            : package.attr("is_interpreted")().cast<bool>() ? &kInterpreted
                                                                            : &kCompiled;

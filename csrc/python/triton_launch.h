@@ -18,7 +18,7 @@ namespace fused_act {
 
 class TritonLaunch {
  public:
-  // `kernel` names a function of fused_act/triton/launchers.py. Its arguments follow, in order.
+  // `kernel` names a function of fused_act/_triton/launchers.py. Its arguments follow, in order.
   TritonLaunch(const char* kernel, int warps, Queue queue)
       : kernel_(kernel), warps_(warps), queue_(queue), key_(kernel) {
     specialise(warps);
@@ -58,7 +58,7 @@ class TritonLaunch {
       Py_DECREF(result);
       return;
     }
-    const py::object launcher = py::module_::import("fused_act.triton.launchers").attr(kernel_);
+    const py::object launcher = py::module_::import("fused_act._triton.launchers").attr(kernel_);
     py::object kernel = launcher(programs, warps_, values(true));
     if (!kernel.is_none()) compiled.emplace(key_, std::move(kernel));  // The interpreter has none.
   }

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .. import extension
+from .._core import extension
 from . import verification
+from .analysis.obstacles import entrances, parents
 from .converted import Conversion, attach, plan, refusals
-from .obstacles import entrances, parents
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -20,12 +20,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
+from .._recomputation import recomputing
 from ..nn import DROP_INS
-from ..recomputation import recomputing
-from .links import Link
-from .rewriting import Program, rewritten
-from .routines import growth, routines
-from .sites import Site
+from .analysis.routines import growth, routines
+from .analysis.sites import Site
+from .runtime.links import Link
+from .runtime.rewriting import Program, rewritten
 
 FORMAT_VERSION = 2
 

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import extension
-from ..hooks import has_hooks
-from . import measuring, sites, verification
+from .._core import extension
+from .._core.hooks import has_hooks
+from . import measuring, verification
+from .analysis import sites
+from .analysis.obstacles import parents
+from .analysis.routines import Routine, is_activation, routines
+from .analysis.sites import Found, Site
 from .api import require_module
 from .converted import conversion_of, is_refused, original_class, refusals
-from .links import Link
-from .obstacles import parents
 from .operations import Role, operation_of, patch_beneath, role_of
-from .rewriting import Program
-from .routines import Routine, is_activation, routines
+from .runtime.links import Link
+from .runtime.rewriting import Program
 from .sandbox import CannotCopy
-from .sites import Found, Site
 from .verification import Trial
 
 FUSED, DEPENDS, APART, NOT_FUSED = "fused", "depends", "apart", "not fused"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..bench.timing import kept_bytes, peak_bytes, race
+from .._core.timing import kept_bytes, peak_bytes, race
+from .analysis.obstacles import parents
 from .api import plan_all, revert
 from .converted import attach, conversion_of
-from .obstacles import parents
 from .sandbox import Sandbox, random_state_kept
 
 _SECONDS, _FEWEST_ROUNDS = 0.5, 3

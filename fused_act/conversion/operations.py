@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from .. import functional
 from .. import nn as fused_nn
-from ..activations import NAMED, Activation, gelu_form, reader_of
-from . import layers
-from .norms import FunctionNorm, ModuleNorm
+from .._core.activations import NAMED, Activation, gelu_form, reader_of
+from .runtime import layers
+from .runtime.norms import FunctionNorm, ModuleNorm
 from .stock import Stock, is_from_its_package, patched
 
 

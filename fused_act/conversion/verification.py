@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .analysis.sites import Site
 from .converted import attach, plan
-from .links import Link
 from .operations import Role
-from .pending import Pending, force
+from .runtime.links import Link
+from .runtime.pending import Pending, force
 from .sandbox import CannotCopy, Sandbox, random_state_kept, uneven_like
-from .sites import Site
 
 
 class Trial:

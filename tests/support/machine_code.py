@@ -24,7 +24,7 @@ import triton
 
 import fused_act
 from fused_act import functional as ours
-from fused_act.extension import native
+from fused_act._core.extension import native
 
 from . import sass, triton_compiler
 

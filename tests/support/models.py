@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 import fused_act
-from fused_act.conversion import pending
-from fused_act.conversion.pending import Pending
+from fused_act.conversion.runtime import pending
+from fused_act.conversion.runtime.pending import Pending
 
 
 def output_of(model, *args, **kwargs):

@@ -14,7 +14,7 @@ from torch import nn
 from tqdm import trange
 
 import fused_act
-from fused_act.conversion import sites
+from fused_act.conversion.analysis import sites
 
 from .models import fused_calls, results
 

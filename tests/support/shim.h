@@ -4,7 +4,7 @@
 #include <cmath>
 #include <functional>
 
-#include "../../csrc/launch.h"
+#include "../../csrc/kernel/launch.h"
 
 #define __global__
 #define __grid_constant__

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import fused_act
-from fused_act.conversion import sites
+from fused_act.conversion.analysis import sites
 
 from .models import fused_calls
 from .zoo import ARCHITECTURES

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fused_act import functional as ours
-from fused_act.bench.timing import saved_storages
+from fused_act._core.timing import saved_storages
 
 
 class Case(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 import fused_act
-from fused_act.extension import native
+from fused_act._core.extension import native
 
 from . import shim
 

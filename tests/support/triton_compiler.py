@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fused_act
-import fused_act.triton
+import fused_act._triton
 
 HOPPER = GPUTarget("cuda", 90, 32)
 MI300 = GPUTarget("hip", "gfx942", 64)
@@ -77,7 +77,7 @@ def recorded_launches(target):
     triton.runtime.driver.set_active(Driver(target))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(fused_act.triton, "obstacle", lambda device: None),
+        mock.patch.object(fused_act._triton, "obstacle", lambda device: None),
         fused_act.backend("triton"),
     ):
         yield launches

@@ -1,0 +1,1 @@
+"""The records of the activations, and what sends each call to a back end."""

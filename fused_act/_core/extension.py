@@ -1,0 +1,43 @@
+"""Loads the compiled extension, if there is one that suits the running torch."""
+
+import functools
+import importlib
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .activations import ROWS
+
+
+def _load() -> tuple[Any, str]:
+    # Checked before importing: a binary built for another torch may load, and then crash.
+    stamp = Path(__file__).parent.with_name("_C.torch_version")
+    if not stamp.exists():
+        return None, "it has not been built"
+    if (built_for := stamp.read_text()) != str(torch.__version__):
+        return None, f"it was built for torch {built_for}, and this is torch {torch.__version__}"
+    try:
+        return importlib.import_module("fused_act._C"), ""
+    except ImportError as error:
+        return None, f"it failed to load ({error})"
+
+
+native, _cause = _load()
+
+KERNEL_IDS = {name: list(native.KERNELS).index(row.kernel) for name, row in ROWS.items() if native}
+if native:
+    native.KERNEL_IDS.update(KERNEL_IDS)
+
+problem = _cause and (
+    f"fused_act's extension is unavailable: {_cause}. Rebuild it from the fused_act checkout with "
+    "`pip install --force-reinstall --no-deps --no-cache-dir .`"
+)
+
+
+@functools.cache
+def warn_once() -> None:
+    warnings.warn(
+        f"{problem}. Until then, calls use plain torch ops.", RuntimeWarning, stacklevel=2
+    )

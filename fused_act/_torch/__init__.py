@@ -1,0 +1,1 @@
+"""All that runs on plain torch ops, for the calls that no kernel serves."""

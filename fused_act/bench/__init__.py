@@ -1,1 +1,0 @@
-"""Timing against PyTorch, for `python -m fused_act bench` and for benchmarks/."""

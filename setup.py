@@ -28,6 +28,8 @@ NVCC_FLAGS += ["-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIO
 # There is no PTX, which a newer GPU's driver would take a minute to compile. Triton serves those.
 GENERATIONS = (75, 80, 90, 100, 120)
 
+HOST_SOURCES = ("cpu/*.cpp", "with_torch.cpp")
+
 CUDA_IS_REQUIRED = os.environ.get("FUSED_ACT_CUDA") == "1"
 
 
@@ -61,7 +63,7 @@ def flags_for_every_generation(toolkit: Path) -> list[str]:
 def extension(toolkit: Path | None) -> Extension:
     options = {
         "name": "fused_act._C",
-        "depends": files("*.h", "*.cuh"),
+        "depends": files("*.h", "*.cuh", "*.cpp"),
         "extra_compile_args": {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
         "define_macros": [],
     }
@@ -73,12 +75,12 @@ def extension(toolkit: Path | None) -> Extension:
             sys.exit(
                 f"FUSED_ACT_CUDA=1, but no toolkit matches torch's CUDA ({torch.version.cuda})"
             )
-        return cpp_extension.CppExtension(sources=files("*.cpp"), **options)
+        return cpp_extension.CppExtension(sources=files(*HOST_SOURCES), **options)
     cpp_extension.CUDA_HOME = str(toolkit)
     if not (torch.cuda.is_available() or os.environ.get("TORCH_CUDA_ARCH_LIST")):
         options["extra_compile_args"]["nvcc"] = NVCC_FLAGS + flags_for_every_generation(toolkit)
     options["define_macros"].append(("FA_WITH_CUDA", None))
-    return cpp_extension.CUDAExtension(sources=files("*.cpp", "*.cu"), **options)
+    return cpp_extension.CUDAExtension(sources=files(*HOST_SOURCES, "*.cu"), **options)
 
 
 class BuildAndStamp(cpp_extension.BuildExtension):

@@ -14,7 +14,7 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
 import fused_act
-from fused_act._monitor import Monitor
+from fused_act import Monitor
 
 
 def digits() -> list[Tensor]:
@@ -30,12 +30,11 @@ def network(activation: Callable[[], nn.Module], depth: int) -> nn.Module:
 
 
 def train(model: nn.Module, learning_rate: float, epochs: int = 30) -> tuple[float, Monitor]:
-    """Returns the accuracy on held-out digits, and the monitor of the last epoch."""
+    """Returns the accuracy on held-out digits, and the monitor."""
     images, held_out, labels, answers = digits()
     optimizer = torch.optim.SGD(model.parameters(), learning_rate, momentum=0.9)
     with fused_act.monitor(model) as health:
         for _ in range(epochs):
-            health.reset()
             for batch in torch.randperm(len(images)).split(64):
                 optimizer.zero_grad()
                 F.nll_loss(model(images[batch]).add(1e-12).log(), labels[batch]).backward()

@@ -2,10 +2,12 @@
 
 from . import autograd, functional, nn, stylegan
 from ._core.backends import backend
-from ._monitor import monitor
+from ._monitor import Monitor, Report, monitor
 from .conversion import convert, explain, revert
 
 __all__ = [
+    "Monitor",
+    "Report",
     "autograd",
     "backend",
     "convert",

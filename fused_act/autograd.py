@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._core.activations import NAMED, Activation
+from ._core.activation import Activation
 from ._core.backends import choice
 from ._core.extension import native
+from ._core.records import NAMED
 from ._core.routing import activate
+
+__all__ = ["LeakyReLUFunction", "ReLUFunction", "SigmoidFunction", "TanhFunction"]
 
 
 class _ActivationFunction(torch.autograd.Function):
@@ -50,7 +53,7 @@ def _forward(
 
 
 class ReLUFunction(_ActivationFunction):
-    """`ReLUFunction.apply(x)`."""
+    """`ReLUFunction.apply(x)` is `max(x, 0)`."""
 
     @classmethod
     def apply(cls, input: Tensor) -> Tensor:
@@ -62,7 +65,7 @@ class ReLUFunction(_ActivationFunction):
 
 
 class LeakyReLUFunction(_ActivationFunction):
-    """`LeakyReLUFunction.apply(x, negative_slope)`."""
+    """`LeakyReLUFunction.apply(x, negative_slope)` is `x` above 0, else `negative_slope * x`."""
 
     @classmethod
     def apply(cls, input: Tensor, negative_slope: float = 0.01) -> Tensor:
@@ -77,7 +80,7 @@ class LeakyReLUFunction(_ActivationFunction):
 
 
 class SigmoidFunction(_ActivationFunction):
-    """`SigmoidFunction.apply(x)`."""
+    """`SigmoidFunction.apply(x)` is `1 / (1 + exp(-x))`."""
 
     @classmethod
     def apply(cls, input: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ class SigmoidFunction(_ActivationFunction):
 
 
 class TanhFunction(_ActivationFunction):
-    """`TanhFunction.apply(x)`."""
+    """`TanhFunction.apply(x)` is `tanh(x)`."""
 
     @classmethod
     def apply(cls, input: Tensor) -> Tensor:

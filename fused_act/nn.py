@@ -3,21 +3,66 @@
 TorchScript compiles only the first branch of each drop-in's `forward`.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import functional
-from ._core.activations import MODULES, NAMED, Activation, resolve, step_form
+from ._core.activation import Activation
 from ._core.chain import Chain, check_scalars, is_symbolic
 from ._core.hooks import has_hooks
 from ._core.norm_holder import NormHolder
-from ._core.routing import activate, batch_norm_act
+from ._core.norms import group_norm_act, run_batch_norm
+from ._core.records import NAMED, bind
+from ._core.routing import activate
+from ._core.spellings import learn_modules, of_relu6, resolve
+
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "BatchNormAct",
+    "BiasAct",
+    "Dropout",
+    "GroupNormAct",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "QuickGELU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Snake",
+    "Softcap",
+    "Softmax",
+    "Softmax2d",
+    "Softmin",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "SquaredReLU",
+    "Step",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+]
 
 
 class ReLU(nn.ReLU):
+    """`max(x, 0)`.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.relu(input, self.inplace)
@@ -26,34 +71,125 @@ class ReLU(nn.ReLU):
 
 
 class LeakyReLU(nn.LeakyReLU):
+    """`x` where `x > 0`, else `negative_slope * x`.
+
+    Args:
+        negative_slope: the derivative below 0.
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.leaky_relu(input, self.negative_slope, self.inplace)
         else:
-            return activate(Activation("leaky_relu", self.negative_slope), input, self.inplace)
+            return activate(bind("leaky_relu", self.negative_slope), input, self.inplace)
 
 
 class Threshold(nn.Threshold):
+    """`value` where `x <= threshold`, else `x`.
+
+    Args:
+        threshold: the largest input that is replaced.
+        value: what replaces it.
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.threshold(input, self.threshold, self.value, self.inplace)
         else:
-            return activate(
-                Activation("threshold", self.threshold, self.value), input, self.inplace
-            )
+            return activate(bind("threshold", self.threshold, self.value), input, self.inplace)
 
 
 class ReLU6(nn.ReLU6):
+    """`min(max(x, 0), 6)`.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():  # noqa: SIM114
-            return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
-        elif self.min_val != 0 or self.max_val != 6:
+        if torch.jit.is_scripting():
             return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
         else:
-            return activate(NAMED["relu6"], input, self.inplace)
+            return activate(of_relu6(self), input, self.inplace)
+
+
+class Hardtanh(nn.Hardtanh):
+    """`min(max(x, min_val), max_val)`.
+
+    Args:
+        min_val: the lower limit.
+        max_val: the upper limit.
+        inplace: whether to write the result over the input.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
+        else:
+            return activate(bind("hardtanh", self.min_val, self.max_val), input, self.inplace)
+
+
+class Hardshrink(nn.Hardshrink):
+    """`x` where `abs(x) > lambd`, else 0.
+
+    Args:
+        lambd: half the width of the zeroed band.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.hardshrink(input, self.lambd)
+        else:
+            return activate(bind("hardshrink", self.lambd), input)
+
+
+class Softshrink(nn.Softshrink):
+    """`x - lambd * sign(x)` where `abs(x) > lambd`, else 0.
+
+    Args:
+        lambd: half the width of the zeroed band; at least 0.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.softshrink(input, self.lambd)
+        else:
+            return activate(bind("softshrink", self.lambd), input)
+
+
+class Hardsigmoid(nn.Hardsigmoid):
+    """`min(max(x + 3, 0), 6) / 6`.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.hardsigmoid(input, self.inplace)
+        else:
+            return activate(NAMED["hardsigmoid"], input, self.inplace)
+
+
+class Hardswish(nn.Hardswish):
+    """`x * min(max(x + 3, 0), 6) / 6`.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.hardswish(input, self.inplace)
+        else:
+            return activate(NAMED["hardswish"], input, self.inplace)
 
 
 class Sigmoid(nn.Sigmoid):
+    """`1 / (1 + exp(-x))`."""
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return torch.sigmoid(input)
@@ -62,6 +198,8 @@ class Sigmoid(nn.Sigmoid):
 
 
 class Tanh(nn.Tanh):
+    """`(exp(x) - exp(-x)) / (exp(x) + exp(-x))`."""
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return torch.tanh(input)
@@ -69,15 +207,48 @@ class Tanh(nn.Tanh):
             return activate(NAMED["tanh"], input)
 
 
+class Tanhshrink(nn.Tanhshrink):
+    """`x - tanh(x)`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.tanhshrink(input)
+        else:
+            return functional.tanhshrink(input)
+
+
+class Softsign(nn.Softsign):
+    """`x / (1 + abs(x))`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.softsign(input)
+        else:
+            return activate(NAMED["softsign"], input)
+
+
 class ELU(nn.ELU):
+    """`x` where `x > 0`, else `alpha * (exp(x) - 1)`.
+
+    Args:
+        alpha: the depth of the floor.
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.elu(input, self.alpha, self.inplace)
         else:
-            return functional.elu(input, self.alpha, self.inplace)
+            return activate(bind("elu", self.alpha), input, self.inplace)
 
 
 class SELU(nn.SELU):
+    """`1.0507 * elu(x, 1.6733)`, which makes a network self-normalising.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.selu(input, self.inplace)
@@ -85,7 +256,28 @@ class SELU(nn.SELU):
             return activate(NAMED["selu"], input, self.inplace)
 
 
+class CELU(nn.CELU):
+    """`x` where `x > 0`, else `alpha * (exp(x / alpha) - 1)`.
+
+    Args:
+        alpha: the depth of the floor; not 0. A negative one runs on torch's op.
+        inplace: whether to write the result over the input.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.celu(input, self.alpha, self.inplace)
+        else:
+            return activate(bind("celu", self.alpha), input, self.inplace)
+
+
 class GELU(nn.GELU):
+    """`x * Φ(x)`, where Φ is the normal distribution function.
+
+    Args:
+        approximate: "none", or "tanh" for the usual approximation of Φ.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.gelu(input, approximate=self.approximate)
@@ -94,6 +286,12 @@ class GELU(nn.GELU):
 
 
 class SiLU(nn.SiLU):
+    """`x * sigmoid(x)`.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.silu(input, self.inplace)
@@ -102,14 +300,56 @@ class SiLU(nn.SiLU):
 
 
 class Softplus(nn.Softplus):
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x > threshold`.
+
+    Args:
+        beta: the sharpness of the bend.
+        threshold: where the curve becomes a line.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.softplus(input, self.beta, self.threshold)
         else:
-            return functional.softplus(input, self.beta, self.threshold)
+            return activate(bind("softplus", self.beta, self.threshold), input)
+
+
+class Mish(nn.Mish):
+    """`x * tanh(softplus(x))`.
+
+    Args:
+        inplace: whether to write the result over the input.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.mish(input, self.inplace)
+        else:
+            return activate(NAMED["mish"], input, self.inplace)
+
+
+class PReLU(nn.PReLU):
+    """`x` where `x > 0`, else `weight * x`.
+
+    Args:
+        num_parameters: 1, or the number of channels along dimension 1.
+        init: the learned `weight`'s first value.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.prelu(input, self.weight)
+        else:
+            return activate(bind("prelu", self.weight), input)
 
 
 class Softmax(nn.Softmax):
+    """`exp(x) / sum(exp(x))`.
+
+    Args:
+        dim: the dimension to sum along.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.softmax(input, self.dim)
@@ -117,7 +357,52 @@ class Softmax(nn.Softmax):
             return functional.softmax(input, self.dim)
 
 
+class LogSoftmax(nn.LogSoftmax):
+    """`x - log(sum(exp(x)))`.
+
+    Args:
+        dim: the dimension to sum along.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.log_softmax(input, self.dim)
+        else:
+            return functional.log_softmax(input, self.dim)
+
+
+class Softmin(nn.Softmin):
+    """`exp(-x) / sum(exp(-x))`.
+
+    Args:
+        dim: the dimension to sum along.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.softmin(input, self.dim)
+        else:
+            return functional.softmin(input, self.dim)
+
+
+class Softmax2d(nn.Softmax2d):
+    """`exp(x) / sum(exp(x))` over the channels of an image, or of a batch of them."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.softmax(input, -3)
+        else:
+            is_refused = not is_symbolic(input) and input.dim() not in (3, 4)
+            return super().forward(input) if is_refused else functional.softmax(input, -3)
+
+
 class GLU(nn.GLU):
+    """`first * sigmoid(second)`, of the two halves of the input.
+
+    Args:
+        dim: the dimension to halve.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.glu(input, self.dim)
@@ -126,6 +411,13 @@ class GLU(nn.GLU):
 
 
 class Dropout(nn.Dropout):
+    """In training, 0 with probability `p`, else `x / (1 - p)`. It keeps one bit an element.
+
+    Args:
+        p: between 0 and 1.
+        inplace: whether to write the result over the input.
+    """
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.dropout(input, self.p, self.training, self.inplace)
@@ -141,7 +433,11 @@ class SquaredReLU(nn.Module):
 
 
 class Step(nn.Module):
-    """1 where `x >= 0`, else 0. Its gradient is 0, or with `straight_through` 1 on [-1, 1]."""
+    """1 where `x >= 0`, else 0.
+
+    Args:
+        straight_through: whether the gradient passes where `abs(x) <= 1`. Otherwise it is 0.
+    """
 
     def __init__(self, straight_through: bool = False) -> None:
         super().__init__()
@@ -154,24 +450,76 @@ class Step(nn.Module):
         return "straight_through=True" if self.straight_through else ""
 
 
-# Our replacement for each of torch's modules.
-DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
-    ours.__bases__[0]: ours
-    for ours in (
-        *(ReLU, LeakyReLU, Threshold, ReLU6, Sigmoid, Tanh, ELU, SELU, GELU, SiLU, Softplus),
-        *(Softmax, GLU, Dropout),
-    )
-}
+class QuickGELU(nn.Module):
+    """`x * sigmoid(1.702 * x)`."""
 
-MODULES.update({ours: MODULES[theirs] for theirs, ours in DROP_INS.items() if theirs in MODULES})
-MODULES[SquaredReLU] = lambda _: NAMED["squared_relu"]
-MODULES[Step] = lambda module: step_form(module.straight_through)
+    def forward(self, input: Tensor) -> Tensor:
+        return activate(NAMED["quick_gelu"], input)
+
+
+class Softcap(nn.Module):
+    """`cap * tanh(x / cap)`.
+
+    Args:
+        cap: the positive bound on the result.
+    """
+
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        bind("softcap", cap)
+        self.cap = cap
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.softcap(input, self.cap)
+
+    def extra_repr(self) -> str:
+        return f"cap={self.cap}"
+
+
+class Snake(nn.Module):
+    """`x + sin(alpha * x) ** 2 / (alpha + 1e-9)`, with a learned `alpha` that starts at 1.
+
+    Args:
+        channels: the input's size along dimension 1. Each has its own alpha.
+    """
+
+    beta: Tensor | None
+    """Set it to a Parameter, to learn the divisor apart from `alpha`."""
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.ones(channels, device=device, dtype=dtype))
+        self.register_parameter("beta", None)
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.ones_(parameter)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.snake(input, self.alpha, self.beta)
+
+    def extra_repr(self) -> str:
+        return str(len(self.alpha))
+
+
+learn_modules(globals())
 
 
 class BiasAct(nn.Module):
     """`dropout(clamp(gain * act(input + bias + residual) * gate))`, with a bias that starts at 0.
 
-    `activation` is a name or an activation module.
+    Args:
+        channels: the length of the bias.
+        activation: a name, or an elementwise activation module.
+        bias_dim: the dimension to add the bias along.
+        gain, clamp: a factor, and a limit on the magnitude.
+        dropout: the probability of a zero, in training.
     """
 
     def __init__(
@@ -226,7 +574,11 @@ class BiasAct(nn.Module):
 class BatchNormAct(NormHolder):
     """`act(batch_norm(input) + residual)` for inputs of 2 to 5 dimensions.
 
-    The other arguments, the running statistics and the state_dict are `torch.nn.BatchNorm2d`'s.
+    The running statistics and the state_dict are `torch.nn.BatchNorm2d`'s.
+
+    Args:
+        num_features, eps, momentum, affine, track_running_stats: as for that class.
+        activation: a name, or an elementwise activation module.
     """
 
     def __init__(
@@ -251,7 +603,7 @@ class BatchNormAct(NormHolder):
         if not is_symbolic(input) and not 2 <= input.dim() <= 5:
             raise ValueError(f"expected 2D to 5D input (got {input.dim()}D input)")
         if type(self.norm) is nn.BatchNorm2d and not has_hooks(self.norm):
-            return run_batch_norm(self, input, self.activation, residual)
+            return run_batch_norm(self, input, resolve(self.activation), residual)
         images = input if input.dim() == 4 else input.unsqueeze(-1).flatten(2).unsqueeze(-1)
         normalised = self.norm(images).view_as(input)
         return activate(resolve(self.activation), normalised, False, Chain(residual=residual))
@@ -260,28 +612,33 @@ class BatchNormAct(NormHolder):
         return f"activation={resolve(self.activation).name!r}"
 
 
-def run_batch_norm(
-    norm: Any,
-    input: Tensor,
-    activation: str | nn.Module | Activation,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """`batch_norm_act` with the parameters, mode and bookkeeping of a batch norm module."""
-    updates = norm.training and norm.track_running_stats
-    batches = norm.num_batches_tracked if updates else None
-    momentum = norm.momentum
-    if momentum is None:
-        momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
-    uses_running = updates or not norm.training
-    mean, variance = (norm.running_mean, norm.running_var) if uses_running else (None, None)
-    from_batch = norm.training or (mean is None and variance is None)
-    settings = (norm.weight, norm.bias, from_batch, momentum, norm.eps)
-    # Counted first, as a checkpoint may stop its recomputation inside the call.
-    if batches is not None:
-        batches.add_(1)
-    try:
-        return batch_norm_act(resolve(activation), input, (mean, variance), *settings, residual)
-    except (RuntimeError, TypeError, ValueError):
-        if batches is not None:  # A refused call changes nothing.
-            batches.sub_(1)
-        raise
+class GroupNormAct(nn.GroupNorm):
+    """`act(group_norm(input))`, with the state_dict of `torch.nn.GroupNorm`.
+
+    Args:
+        num_groups, num_channels, eps, affine: as for that class.
+        activation: a name, or an elementwise activation module.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | nn.Module = "silu",
+        **options: bool,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **options)
+        resolve(activation)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        settings = (self.num_groups, self.weight, self.bias, self.eps)
+        return group_norm_act(resolve(self.activation), input, *settings)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={resolve(self.activation).name!r}"

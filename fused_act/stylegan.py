@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from . import functional
-from ._core.activations import NAMED, Activation
+from ._core.activation import Activation
 from ._core.chain import Chain, check
+from ._core.records import NAMED
 from ._core.routing import activate
 from ._torch import reference
+
+__all__ = ["FusedLeakyReLU", "activation_funcs", "bias_act", "fused_leaky_relu"]
 
 _SQRT2 = math.sqrt(2)
 
@@ -46,8 +49,13 @@ def bias_act(
 ) -> Tensor:
     """`clamp(gain * act(x + b))`, with `b` along `dim`.
 
-    `alpha` is lrelu's slope. It and `gain` default to `activation_funcs[act]`'s. `impl` is "cuda"
-    for the kernels, on whichever device `x` is, or "ref" for plain ops.
+    Args:
+        x: a tensor of any shape.
+        b, dim: a 1-D bias or None, and its dimension.
+        act: a key of `activation_funcs`, which has the defaults of the next two.
+        alpha: lrelu's slope.
+        gain, clamp: a factor, and a limit on the magnitude.
+        impl: "cuda" for the kernels, on whichever device `x` is, or "ref" for plain ops.
     """
     if act not in activation_funcs:
         raise ValueError(f"act must be one of {', '.join(activation_funcs)}; got {act!r}")
@@ -67,12 +75,26 @@ def bias_act(
 def fused_leaky_relu(
     input: Tensor, bias: Tensor | None = None, negative_slope: float = 0.2, scale: float = _SQRT2
 ) -> Tensor:
-    """`scale * leaky_relu(input + bias)`, with `bias` along dimension 1."""
+    """`scale * leaky_relu(input + bias)`.
+
+    Args:
+        input: a tensor with its channels along dimension 1.
+        bias: by channel, or None.
+        negative_slope: the derivative below 0.
+        scale: the gain.
+    """
     return functional.leaky_relu(input, negative_slope, bias=bias, bias_dim=1, gain=scale)
 
 
 class FusedLeakyReLU(nn.Module):
-    """`fused_leaky_relu` with a bias of its own, which starts at 0."""
+    """`scale * leaky_relu(input + bias)`, with a bias that starts at 0.
+
+    Args:
+        channel: the input's size along dimension 1.
+        bias: whether it has one.
+        negative_slope: the derivative below 0.
+        scale: the gain.
+    """
 
     def __init__(
         self, channel: int, bias: bool = True, negative_slope: float = 0.2, scale: float = _SQRT2

@@ -71,7 +71,7 @@ def test_the_autograd_functions(target, name):
     assert_matches(FUNCTIONS[name], CASES[name].theirs, [grid(5, 13)])
     check_both_orders(target, FUNCTIONS[name], [leaf(9)])
     y = FUNCTIONS[name](leaf(2))
-    assert target.name == "torch" or y.grad_fn.name().endswith("FunctionBackward")
+    assert y.grad_fn.name().endswith("FunctionBackward") == (target.name != "torch")
 
 
 @each_kind
@@ -90,8 +90,7 @@ def test_third_derivatives(target, name):
 def test_a_piecewise_linear_second_derivative_is_zero_not_an_error(target, function):
     x = leaf(5)
     (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
-    if slope.requires_grad or function is not ours.step:
-        assert torch.autograd.grad(slope.sum(), x)[0].eq(0).all()
+    assert torch.autograd.grad(slope.sum(), x)[0].eq(0).all()
 
 
 @pytest.mark.kernels
@@ -144,11 +143,18 @@ def test_backward_changes_nothing_and_can_be_repeated(target, name):
         torch.autograd.grad(y, x, grad)
 
 
-@each("name", ["leaky_relu", "elu", "selu", "gelu", "silu", "softplus", "threshold", "relu6"])
+@each("name", [name for name in CASES if name not in ("relu", "sigmoid", "tanh")])
 def test_an_output_that_torch_does_not_save_may_be_changed(target, name):
     assert_matches(
         lambda x: CASES[name].ours(x).add_(1), lambda x: CASES[name].theirs(x) + 1, [grid(9)]
     )
+
+
+def test_tanhshrinks_input_may_be_changed_as_in_torch(target):
+    def residual(function):
+        return lambda x: (y := x * 1).add_(function(y))
+
+    assert_matches(residual(ours.tanhshrink), residual(CASES["tanhshrink"].theirs), [grid(9)])
 
 
 @pytest.mark.kernels
@@ -201,13 +207,12 @@ def test_backward_under_batching_and_dual_gradients(target, name):
 
         yield backward(grads, is_grads_batched=True)
         yield torch.vmap(backward)(grads)
-        if name != "silu":  # torch has no forward derivative of silu_backward.
-            with forward_ad.dual_level():
-                yield forward_ad.unpack_dual(backward(forward_ad.make_dual(*grads))).tangent
+        with forward_ad.dual_level():
+            yield forward_ad.unpack_dual(backward(forward_ad.make_dual(*grads))).tangent
 
-    torch.testing.assert_close(
-        list(results(CASES[name].ours(x))), list(results(CASES[name].theirs(x)))
-    )
+    # torch has no forward derivative of silu_backward.
+    theirs = x * x.sigmoid() if name == "silu" else CASES[name].theirs(x)
+    torch.testing.assert_close(list(results(CASES[name].ours(x))), list(results(theirs)))
 
 
 class TestInPlace:

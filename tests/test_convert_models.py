@@ -1,12 +1,12 @@
 """Well-known models give the same outputs and gradients once converted."""
 
 import copy
+import importlib
 from collections import Counter
 from functools import partial
 
 import accelerate
 import peft
-import timm
 import torch
 import torchvision
 import transformers
@@ -17,6 +17,7 @@ from support.table import each, saved_bytes
 from torch import nn
 
 import fused_act
+from fused_act._core.spellings import FOREIGN
 from fused_act._core.timing import kept_bytes
 
 
@@ -105,17 +106,12 @@ def test_t5_keeps_its_cast_for_a_wider_output_layer():
     torch.testing.assert_close(model(x), original(x))
 
 
-@each(
-    "wrapper",
-    [
-        getattr(home, name)
-        for home in (transformers.activations, timm.layers.activations)
-        for name in fused_act._core.activations._FOREIGN[home.__name__]
-    ],
-)
-def test_other_libraries_activation_modules(wrapper):
-    x = torch.randn(4, 6, dtype=torch.float64)
-    model, original = converted_pair(nn.Sequential(nn.Linear(6, 6), wrapper()))
+@each("path", list(FOREIGN))
+def test_other_libraries_activation_modules(path):
+    home, _, name = path.rpartition(".")
+    module = getattr(importlib.import_module(home), name)(*[6] * (name == "Snake1d"))
+    x = torch.randn(4, 6, 5, dtype=torch.float64) * 3
+    model, original = converted_pair(nn.Sequential(nn.Conv1d(6, 6, 1), module))
     assert_same(model, original, x, tolerance=1e-8)
     assert len(fusions(model, x)) == 1
 

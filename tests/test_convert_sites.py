@@ -40,7 +40,7 @@ class Block(nn.Module):
 CASES = {}
 
 
-def fuses(*expected, explains=""):
+def fuses(*expected, explains=None):
     """Registers a `forward`, with the fused calls that it must make."""
 
     def register(forward):
@@ -291,7 +291,9 @@ def test_a_site(name, with_examples):
     for training in (True, False):
         assert_same(model.train(training), original.train(training), *inputs())
     assert fusions(model, *inputs()) == expected
-    assert explanation in fused_act.explain(model)
+    report = fused_act.explain(model)
+    assert (explanation or " activations fused") in report
+    assert ("apart" in report) == (explanation is not None)
 
 
 def test_attributes_and_branches_stay_live():

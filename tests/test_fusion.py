@@ -25,7 +25,8 @@ from support.table import (
 
 from fused_act import functional as ours
 from fused_act import nn
-from fused_act._core.activations import ROWS
+from fused_act._core.extension import saves_operands
+from fused_act._core.records import NAMED
 
 KEYWORDS = ("bias", "residual", "gate", "gain", "clamp", "dropout", "skip")
 COMBINATIONS = [c for n in range(1, 8) for c in itertools.combinations(KEYWORDS, n)]
@@ -279,11 +280,11 @@ class TestWhatIsSaved:
         assert self.saved("gelu", bias=1, dropout=0.1) == 4125
         assert self.saved("relu", residual=1, gate=1) == 12000
 
-    @each("name", sorted(CASES.keys() & ROWS.keys() - {"identity", "step"}))
+    @each("name", sorted(NAMED.keys() - {"identity", "step"}))
     def test_convert_knows_when_operands_are_saved(self, target, name):
         for tail in ({}, {"gain": 2}, {"dropout": 0.1}, {"gate": 1}):
             saves_both_addends = self.saved(name, residual=1, **tail) >= 8000
-            assert ROWS[name].saves_operands("gate" in tail, not tail) == saves_both_addends
+            assert saves_operands(NAMED[name], "gate" in tail, bool(tail)) == saves_both_addends
 
     @each_kind
     def test_nothing_is_saved_without_grad(self, target, name):

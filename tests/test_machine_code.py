@@ -92,7 +92,7 @@ COMPILE = """
 import json, sys, torch
 from support import triton_compiler
 from fused_act import functional as ours
-from fused_act._core.activations import NAMED
+from fused_act._core.records import NAMED
 
 def train(function, *shape, dtype=torch.bfloat16):
     x = torch.randn(shape, dtype=dtype, requires_grad=True)

@@ -19,15 +19,17 @@ def scripted(module):
 
 ARGUMENTS = {"LeakyReLU": (0.3,), "Threshold": (0.5, -2.0), "ELU": (0.7,), "GELU": ("tanh",)}
 ARGUMENTS |= {"Softplus": (2.0, 3.0), "Softmax": (0,), "GLU": (0,)}
+ARGUMENTS |= {"LogSoftmax": (0,), "Softmin": (1,), "Hardtanh": (-0.5, 2.0), "CELU": (2.0,)}
+ARGUMENTS |= {"Hardshrink": (1.0,), "Softshrink": (1.0,), "PReLU": (6, -0.5)}
 
 
-@each("kind", [kind.__name__ for kind in nn.DROP_INS if kind.__name__ != "Dropout"])
+@each("kind", sorted({*torch.nn.modules.activation.__all__} - {"RReLU", "MultiheadAttention"}))
 def test_drop_ins(kind):
     ours, theirs = (getattr(space, kind)(*ARGUMENTS.get(kind, ())) for space in (nn, torch.nn))
     assert isinstance(ours, type(theirs))
     assert inspect.signature(type(ours)) == inspect.signature(type(theirs))
     assert repr(ours) == repr(theirs)
-    x = grid(4, 6).requires_grad_()
+    x, theirs = grid(4, 6, 3).requires_grad_(), theirs.double()
     assert ours(x).grad_fn.name().startswith("Fused")
     for module in (
         ours,

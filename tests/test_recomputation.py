@@ -144,7 +144,7 @@ def test_a_very_long_run_does_not_exhaust_the_stack():
 
 
 @on_each_device
-def test_higher_derivatives_and_a_second_backward(target):
+def test_higher_derivatives_and_a_double_backward(target):
     def derivatives(model):
         output, first = gradients(model, x, create_graph=True)
         loss = sum(each.square().sum() for each in first)

@@ -1,8 +1,19 @@
 import math
+from functools import partial
 
 import pytest
 import torch
-from support.table import NARROW, assert_identical, assert_matches, each, each_dtype, saved_bytes
+import torch.nn.functional as F
+from support.table import (
+    NARROW,
+    assert_identical,
+    assert_matches,
+    assert_near,
+    each,
+    each_dtype,
+    saved_bytes,
+    with_grads,
+)
 from torch.autograd import gradcheck, gradgradcheck
 
 from fused_act import functional as ours
@@ -106,6 +117,50 @@ def test_derivatives(target):
     for dim in (0, 1):
         assert gradcheck(lambda x, dim=dim: ours.softmax(x, dim), [x], fast_mode=True)
         assert gradgradcheck(lambda x, dim=dim: ours.softmax(x, dim), [x], fast_mode=True)
+
+
+each_relative = each("name", ["log_softmax", "softmin"])
+
+
+@each_relative
+@each_dtype
+@each("shape", [(7, 10), (7, 1031), (3, 21, 40), (2, 100, 3), (1, 40000)])
+def test_log_softmax_and_softmin(target, name, dtype, shape):
+    x = (torch.randn(shape) * 3).to(dtype)
+    function, theirs = (partial(getattr(home, name), dim=1) for home in (ours, F))
+    grad = torch.randn(shape).to(dtype)
+    y, grad_x = with_grads(function, [x], grad)
+    assert_near(y, theirs(x.double()), slack=4)
+    # From the rounded output, as torch's is.
+    y, grad = y.double(), grad.double()
+    if name == "softmin":
+        expected = y * ((y * grad).sum(1, keepdim=True) - grad)
+    else:
+        expected = grad - y.exp() * grad.sum(1, keepdim=True)
+    assert_near(grad_x, expected, slack=4, scale=1)
+
+
+@pytest.mark.kernels
+@each_relative
+def test_many_long_lines_of_log_softmax_and_softmin(target, name):
+    if target.is_emulated:
+        pytest.skip("too slow to emulate")
+    function, theirs = (partial(getattr(home, name), dim=1) for home in (ours, F))
+    assert_matches(function, theirs, [torch.randn(129, 40001)], rounded_slope=True)
+
+
+@each_relative
+@each("dim", [0, 1])
+def test_the_special_values_and_derivatives_of_log_softmax_and_softmin(target, name, dim):
+    function, theirs = (partial(getattr(home, name), dim=dim) for home in (ours, F))
+    x = torch.randn(18, 40) * 1e4
+    x[0, 1], x[1, -1], x[2], x[3, 0] = math.nan, math.inf, -math.inf, -math.inf
+    x = x if dim == 1 else x.T.contiguous()
+    torch.testing.assert_close(function(x), theirs(x), equal_nan=True)
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    assert gradcheck(function, [x], fast_mode=True)
+    assert gradgradcheck(function, [x], fast_mode=True)
+    assert function(x.half(), dtype=torch.float32).dtype == torch.float32
 
 
 def test_torchs_arguments(target):

@@ -21,14 +21,14 @@ from support.table import (
 from fused_act import functional as ours
 
 NAN, INF = math.nan, math.inf
-WITHIN_FOUR_ULPS = ("sigmoid", "tanh", "elu", "elu_negative", "selu", "silu")
+WITHIN_FOUR_ULPS = ("sigmoid", "tanh", "elu", "elu_other", "selu", "silu")
 
 
 def worst_ulps(name, function, x):
     """Far in the negative tails, only absolute accuracy is promised."""
     actual, expected = function(x), exact(name, x.double())
-    if name in ("sigmoid", "silu"):
-        exempt = (x < -80) & ((actual - expected).abs() < 1e-30)
+    if name in ("sigmoid", "silu", "quick_gelu", "mish"):
+        exempt = (x < (-47 if name == "quick_gelu" else -80)) & ((actual - expected).abs() < 1e-30)
     else:
         exempt = (x < -2) & ((actual - expected).abs() < 1e-6) & name.startswith("gelu")
     return ulps(actual, expected)[~exempt].max().item()

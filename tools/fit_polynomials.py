@@ -24,6 +24,11 @@ def gaussian_remainder(r: mp.mpf) -> mp.mpf:
     return -mp.hyp1f1(1, 2, -r / 2) / 2
 
 
+def sine_remainder(square: mp.mpf) -> mp.mpf:
+    u = mp.sqrt(square)
+    return (mp.sin(u) - u) / u**3
+
+
 def normal_tail_remainder(u: mp.mpf) -> mp.mpf:
     x = TAIL_KNEE * u / (1 - u)
     return (mp.ncdf(-x) * mp.exp(x * x / 2) - 0.5) / u
@@ -61,6 +66,7 @@ def main() -> None:
     expm1 = partial(plain_fit, expm1_remainder, [-mp.log(2) / 2, mp.log(2) / 2])
     atanh = partial(plain_fit, atanh_remainder, [0, mp.mpf(1) / 9])
     gaussian = partial(weighted_fit, gaussian_remainder, [-mp.log(2), mp.log(2)], weight=abs)
+    sine = partial(plain_fit, sine_remainder, [0, (mp.pi / 2) ** 2])
     up_to = {limit: [0, mp.mpf(limit) / (limit + TAIL_KNEE)] for limit in (14, 39)}
     float_tail = weighted_fit(normal_tail_remainder, up_to[14], 6, normal_tail_weight)
     double_tail = plain_fit(normal_tail_remainder, up_to[39], 21)
@@ -78,6 +84,9 @@ def main() -> None:
         + "// exp(-r / 2) = 1 + r P(r), for |r| <= log(2).\n"
         + definition("gaussian_polynomial", "float", gaussian(5))
         + definition("gaussian_polynomial", "double", gaussian(11))
+        + "// sin(u) = u + u^3 P(u^2), for |u| <= pi / 2.\n"
+        + definition("sine_polynomial", "float", sine(4))
+        + definition("sine_polynomial", "double", sine(8))
         + "// Phi(-x) = exp(-x^2 / 2) (1/2 + u P(u)), u = x / (x + kTailKnee).\n"
         + definition("normal_tail_polynomial", "float", float_tail)
         + definition("normal_tail_polynomial", "double", double_tail)

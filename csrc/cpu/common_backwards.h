@@ -2,8 +2,8 @@
 // a tenth to a quarter of their time; forward passes and lone activations gain nothing from it.
 #pragma once
 
-#include "../math/activations.h"
 #include "../kernel/launch.h"
+#include "../math/activations.h"
 
 namespace fused_act::cpu {
 namespace {
@@ -23,11 +23,15 @@ constexpr FeatureList<kNormSums, kNormGradient, kNormSums | kAfterResidual | kWa
                       kNormGradient | kAfterResidual>
     kCommonBackwards<Threshold>{};
 template <>
-constexpr FeatureList<kNormSums, kNormGradient> kCommonBackwards<Relu6>{};
+constexpr FeatureList<kNormSums, kNormGradient> kCommonBackwards<Hardtanh>{};
+template <>
+constexpr FeatureList<kNormSums, kNormGradient> kCommonBackwards<Identity>{};
 template <>
 constexpr FeatureList<kNormSums, kNormGradient> kCommonBackwards<LeakyRelu>{};
 template <>
-constexpr FeatureList<kNormSums, kNormGradient, kGated> kCommonBackwards<Silu>{};
+constexpr FeatureList<kNormSums | kWantResidual, kGated> kCommonBackwards<Silu>{};
+template <>
+constexpr FeatureList<kNormSums | kWantResidual> kCommonBackwards<Hardswish>{};
 template <>
 constexpr FeatureList<kGated> kCommonBackwards<Sigmoid>{};
 template <>

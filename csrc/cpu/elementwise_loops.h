@@ -11,14 +11,16 @@ namespace {
 // How a loop differs from the usual one for its features.
 enum class Variant { kUsual, kEveryFeature, kGappedInput };
 
+// Rounding is most of the work where an activation only selects among its input and constants.
+template <class Act, class T>
+constexpr bool kSkipsRounding = Act::kSelects && std::is_same_v<T, BFloat16>;
+
 template <class Act, class T, Pass kPass, Features kPossible, Variant kVariant = Variant::kUsual>
 void pipeline_loop(const Launch& launch, const Run& run) {
-  // Rounding is most of the work where an activation only selects among its input and constants.
-  constexpr bool kLone = kPossible == kLoneFeatures;
-  constexpr bool kExact = kLone && Act::kShape == Shape::kRectified && std::is_same_v<T, BFloat16>;
+  constexpr bool kExact = kPossible == kLoneFeatures && kSkipsRounding<Act, T>;
   using Io = std::conditional_t<kVariant == Variant::kGappedInput, GappedIo<T>, RunIo<T, kExact>>;
   Scalars<Wide<T>> scalars = launch.scalars.as<Wide<T>>();
-  if (kExact) scalars.b = T(scalars.b);
+  if (kExact && std::is_same_v<Act, Threshold>) scalars.b = T(scalars.b);
   const Pipeline<Act, Io, kPossible> pipeline(
       kVariant == Variant::kEveryFeature ? kPossible : launch.features, scalars);
   for (Io io(run); io.has_row(); io.next_row()) {
@@ -35,25 +37,65 @@ RunLoop find_backward_loop([[maybe_unused]] Features features, FeatureList<kEach
   return loop;
 }
 
+// Every x86 processor of the last decade has AVX2, so there the portable loops need only be right.
+#if defined(__x86_64__) && FA_VECTOR_BYTES == 16
+constexpr bool kIsTuned = false;
+#else
+constexpr bool kIsTuned = true;
+#endif
+
+// Null unless the set holds the launch's features.
+template <class Act, class T, Features kSet>
+RunLoop loop_for(const Launch& launch) {
+  if (launch.features & ~kSet) return nullptr;
+  return launch.pass == Pass::kForward ? pipeline_loop<Act, T, Pass::kForward, kSet>
+                                       : pipeline_loop<Act, T, Pass::kBackward, kSet>;
+}
+
+template <class Act, class T>
+RunLoop choose_lone_loop(const Launch& launch) {
+  if constexpr (Act::kLearned > 0) {
+    return loop_for<Act, T, kLearnedFeatures>(launch);
+  } else {
+    // Hardtanh compares with its limits unrounded, and also returns them.
+    const auto is_exact = [](double limit) { return float(T(limit)) == float(limit); };
+    const bool rounds = std::is_same_v<Act, Hardtanh> && kSkipsRounding<Act, T> &&
+                        !(is_exact(launch.scalars.a) && is_exact(launch.scalars.b));
+    return rounds ? nullptr : loop_for<Act, T, kLoneFeatures>(launch);
+  }
+}
+
+// The loop with the fewest features to test. Only common activations and dtypes have them all.
 template <class Act, class T>
 RunLoop choose_pipeline_loop(const Launch& launch) {
-  if (launch.pass == Pass::kSecond) return pipeline_loop<Act, T, Pass::kSecond, kSecondFeatures>;
-  if (reads_across_gaps(launch)) {
-    if constexpr (!kIsSmooth<Act>) {  // So little work that testing for features would show.
-      if (!launch.features) return pipeline_loop<Act, T, Pass::kForward, 0, Variant::kGappedInput>;
-    }
-    return pipeline_loop<Act, T, Pass::kForward, kGappedFeatures, Variant::kGappedInput>;
+  if constexpr (Act::kLearned == 0) {
+    if (launch.pass == Pass::kDoubleBackward)
+      return pipeline_loop<Act, T, Pass::kDoubleBackward, kDoubleBackwardFeatures>;
   }
-  if constexpr (sizeof(T) < 8) {
+  if constexpr (Act::kIsCommon) {
+    if (reads_across_gaps(launch)) {
+      if constexpr (kIsTuned && !kIsSmooth<Act>) {  // So little work that any test would show.
+        if (!launch.features)
+          return pipeline_loop<Act, T, Pass::kForward, 0, Variant::kGappedInput>;
+      }
+      return pipeline_loop<Act, T, Pass::kForward, kGappedFeatures, Variant::kGappedInput>;
+    }
+  }
+  if constexpr (kIsTuned) {
+    if (const RunLoop loop = choose_lone_loop<Act, T>(launch)) return loop;
+  }
+  constexpr bool kIsUsualType = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
+  if constexpr (kIsTuned && Act::kIsCommon && kIsUsualType) {
     if (launch.pass == Pass::kBackward) {
       const RunLoop own = find_backward_loop<Act, T>(launch.features, kCommonBackwards<Act>);
       if (own) return own;
     }
+    if (const RunLoop loop = loop_for<Act, T, kUngatedFeatures>(launch)) return loop;
+    if (const RunLoop loop = loop_for<Act, T, kChainFeatures>(launch)) return loop;
+    return loop_for<Act, T, kNormFeatures>(launch);
+  } else {
+    return loop_for<Act, T, kChainFeatures | (Act::kLearned ? 0 : kNormFeatures)>(launch);
   }
-  return visit_feature_set<T>(launch.features, [&](auto possible) {
-    return launch.pass == Pass::kForward ? pipeline_loop<Act, T, Pass::kForward, possible()>
-                                         : pipeline_loop<Act, T, Pass::kBackward, possible()>;
-  });
 }
 
 RunLoop choose_run_loop(const Launch& launch) {

@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 #include <c10/util/SmallBuffer.h>
 
+#include "../kernel/groups.h"
 #include "tile.h"
 
 namespace fused_act::cpu {
@@ -11,7 +12,7 @@ namespace {
 
 // Adds the tiles' sums in a fixed order, so the result is the same with any number of threads.
 template <class S>
-void add_up(const Launch& launch, const Tiling& tiling, const S* by_tile) {
+void add_up(const Launch& launch, const Tiling& tiling, int64_t sample, const S* by_tile) {
   const Box& box = launch.box;
   const int64_t slots = channels_per_tile(box, tiling);
   c10::SmallBuffer<double, 1024> totals(box.channels);
@@ -26,7 +27,7 @@ void add_up(const Launch& launch, const Tiling& tiling, const S* by_tile) {
       for (int64_t i = before_wrap; i < slots; ++i) totals[i - before_wrap] += sums[i];
     }
     std::copy(totals.begin(), totals.end(),
-              static_cast<S*>(launch.partials) + which * box.channels);
+              static_cast<S*>(launch.partials) + (which * box.samples + sample) * box.channels);
   }
 }
 
@@ -44,29 +45,33 @@ void run_tiles(const Launch& launch, const Loops& loops) {
   const bool owns_channels =
       launch.sum_count() > 0 && tiling.row_tiles == 1 && tiling.width == box.channels;
   const int64_t sums_per_tile = owns_channels ? 0 : launch.sum_count() * slots;
-  c10::SmallBuffer<S, 1024> by_tile(tiling.tiles() * sums_per_tile);
-  const int64_t grain = std::max<int64_t>(1, kElementsPerThread * tiling.tiles() / box.size);
+  const int64_t tiles = tiling.tiles();
+  c10::SmallBuffer<S, 1024> by_tile(box.samples * tiles * sums_per_tile);
+  const int64_t grain = std::max<int64_t>(1, kElementsPerThread * tiles / box.size);
   S* const sums = by_tile.data();
   // By value: each pointer that another core has to follow costs it a cache miss.
-  at::parallel_for(0, tiling.tiles(), grain, [=, &loops](int64_t begin, int64_t end) {
+  at::parallel_for(0, box.samples * tiles, grain, [=, &loops](int64_t begin, int64_t end) {
     if (begin > 0) prefetch(launch);
     TileRunner<T, S> runner(launch, tiling, loops);
-    for (int64_t tile = begin; tile < end; ++tile) {
+    const int64_t channels = launch.box.channels;
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t sample = task < tiles ? 0 : task / tiles, tile = task - sample * tiles;
       if (owns_channels) {
         const int64_t first = tile * tiling.tile_columns;
-        runner.run(tile, static_cast<S*>(launch.partials) + first,
-                   std::min(slots, launch.box.channels - first), launch.box.channels);
+        runner.run(sample, tile, static_cast<S*>(launch.partials) + sample * channels + first,
+                   std::min(slots, channels - first), launch.box.samples * channels);
       } else {
-        runner.run(tile, sums + tile * sums_per_tile, slots, slots);
+        runner.run(sample, tile, sums + task * sums_per_tile, slots, slots);
       }
     }
   });
-  if (sums_per_tile > 0) add_up(launch, tiling, by_tile.data());
+  for (int64_t sample = 0; sums_per_tile > 0 && sample < box.samples; ++sample)
+    add_up(launch, tiling, sample, sums + sample * tiles * sums_per_tile);
 }
 
 }  // namespace
 
-void CpuKernels::run(const Launch& launch, Queue) const {
+void CpuKernels::run(const Launch& launch, Stream) const {
   visit_dtype(launch.dtype, [&](auto element) {
     using T = decltype(element);
     if (launch.pass == Pass::kMoments) return run_tiles<T, double>(launch, loops_);
@@ -74,7 +79,14 @@ void CpuKernels::run(const Launch& launch, Queue) const {
   });
 }
 
-void CpuKernels::run(const ChannelLaunch& launch, Queue) const {
+void CpuKernels::run(const ChannelLaunch& launch, Stream) const {
+  if (launch.group > 0) {
+    const auto finish_groups = [&](int64_t begin, int64_t end) {
+      for (int64_t group = begin; group < end; ++group) finish_group(launch, group);
+    };
+    return at::parallel_for(0, launch.channels / launch.group, ceil_div<int64_t>(512, launch.group),
+                            finish_groups);
+  }
   at::parallel_for(0, launch.channels, 1024,
                    [&](int64_t begin, int64_t end) { loops_.finish_channels(launch, begin, end); });
 }

@@ -13,10 +13,10 @@ class CpuKernels final : public Kernels {
 
   bool gathers() const override { return true; }
   Partials partials(const Launch&) const override { return {}; }
-  void run(const Launch& launch, Queue) const override;
-  void run(const ChannelLaunch& launch, Queue) const override;
+  void run(const Launch& launch, Stream) const override;
+  void run(const ChannelLaunch& launch, Stream) const override;
   int64_t workspace_bytes(const SoftmaxLaunch&) const override { return 0; }
-  void run(const SoftmaxLaunch& launch, Queue) const override;
+  void run(const SoftmaxLaunch& launch, Stream) const override;
 
   const char* instruction_set() const { return loops_.instruction_set; }
 

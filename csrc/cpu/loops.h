@@ -34,7 +34,8 @@ struct Run {
 };
 
 inline bool has_channels(const Launch& launch) {
-  return launch.pass == Pass::kMoments || launch.features & (kWithBias | kWithNorm | kWantSums);
+  return launch.pass == Pass::kMoments ||
+         launch.features & (kWithBias | kWithNorm | kWithLearned | kWantSums);
 }
 
 inline bool has_bits(const Launch& launch) {
@@ -49,10 +50,10 @@ inline bool gathers(const Launch& launch) {
 constexpr Features kGappedFeatures = kLoneFeatures | kWithBias | kWithResidual | kWithGain;
 
 inline bool can_read_across_gaps(const Launch& launch) {
-  return launch.pass == Pass::kForward && !(launch.features & ~kGappedFeatures) &&
-         launch.box.row >= kShortestRow && launch.box.row % kPack != 0 &&
-         launch.operands[kInput].gap >= 0 && launch.operands[kResidual].gap >= 0 &&
-         launch.operands[kOutput].gap == 0;
+  return launch.box.row >= kShortestRow && launch.box.row % kPack != 0 &&
+         launch.pass == Pass::kForward && !(launch.features & ~kGappedFeatures) &&
+         launch.is_common && launch.operands[kInput].gap >= 0 &&
+         launch.operands[kResidual].gap >= 0 && launch.operands[kOutput].gap == 0;
 }
 
 // Whether each strided row's last pack moves back to end with the row, which spares a buffer. Some
@@ -94,6 +95,7 @@ struct SoftmaxRun {
   // Wide elements, for forward: `length` for 16-bit rows, and for columns that times `lines`
   // rounded up to kShortestSoftmaxRun.
   void* scratch;
+  int sign;
 };
 
 using SoftmaxLoop = void (*)(const SoftmaxRun&);

@@ -27,6 +27,13 @@ struct VectorOf {
     return FA_X86(name##_pd)(__VA_ARGS__); \
   }
 
+// SSE2 converts each lane in software, and inlining that would double the time to compile.
+#if FA_VECTOR_BYTES == 16 && defined(__x86_64__)
+#define FA_HALF_CONVERSION __attribute__((noinline))
+#else
+#define FA_HALF_CONVERSION FA_INLINE
+#endif
+
 template <class Scalar>
 struct Simd {
   using S = Scalar;
@@ -61,6 +68,15 @@ struct Simd {
     for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
     return x;
 #endif
+  }
+
+  // x = 2^exponent * mantissa, for a positive normal x. A NaN stays one.
+  static FA_INLINE V exponent(V x) {
+    const V whole_numbers = splat(S(Word(1) << kFractionBits));
+    return V(Unsigned(x) >> kFractionBits | Unsigned(whole_numbers)) - (whole_numbers + kBias);
+  }
+  static FA_INLINE V mantissa(V x) {
+    return V((Unsigned(x) & ((Word(1) << kFractionBits) - 1)) | Unsigned(splat(1))) + (x - x);
   }
 
   static FA_INLINE V fma(V a, V b, V c) {
@@ -154,7 +170,7 @@ struct Simd {
     }
   }
 
-  static FA_INLINE V load(const Half* from) {
+  static FA_HALF_CONVERSION V load(const Half* from) {
 #if FA_VECTOR_BYTES > 16
     return FA_X86(cvtph_ps)(HalfRegister(load_halves(from)));
 #else
@@ -163,7 +179,7 @@ struct Simd {
     return values;
 #endif
   }
-  static FA_INLINE void store(Half* to, V values) {
+  static FA_HALF_CONVERSION void store(Half* to, V values) {
 #if FA_VECTOR_BYTES > 16
     store_halves(to, Halves(FA_X86(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT)));
 #else
@@ -176,6 +192,8 @@ struct Simd {
   using Halves = typename VectorOf<uint16_t, kLanes>::Type;
   using Pair = typename VectorOf<uint16_t, 2 * kLanes>::Type;
   using HalfRegister = typename VectorOf<long long, FA_VECTOR_BYTES / 16>::Type;
+  static constexpr int kFractionBits = std::numeric_limits<S>::digits - 1;
+  static constexpr S kBias = std::numeric_limits<S>::max_exponent - 1;
   static constexpr Word kSign = Word(1) << (8 * sizeof(S) - 1);
 
   template <size_t... kLane>

@@ -74,7 +74,7 @@ class SoftmaxRunner {
         };
         gather(launch_.input, input);
         if (launch_.grad) gather(launch_.grad, grad);
-        loop({input, grad, output, batch, length_, batch, scratch.data()});
+        loop({input, grad, output, batch, length_, batch, scratch.data(), launch_.sign});
         each_element(first, lines, batch, [&](int64_t copy, int64_t original) {
           static_cast<T*>(launch_.output)[original] = output[copy];
         });
@@ -99,11 +99,12 @@ class SoftmaxRunner {
             lines,
             length_,
             stride,
-            scratch.data()};
+            scratch.data(),
+            launch_.sign};
   }
 
   int64_t scratch_size(int64_t lines) const {
-    return launch_.pass == Pass::kForward ? lines * length_ : 0;
+    return launch_.pass == Pass::kForward && !launch_.logarithm ? lines * length_ : 0;
   }
 
   int64_t grain(int64_t lines) const { return ceil_div(kElementsPerThread, lines * length_); }
@@ -116,7 +117,7 @@ class SoftmaxRunner {
 
 }  // namespace
 
-void CpuKernels::run(const SoftmaxLaunch& launch, Queue) const {
+void CpuKernels::run(const SoftmaxLaunch& launch, Stream) const {
   visit_dtype(launch.dtype,
               [&](auto element) { SoftmaxRunner<decltype(element)>(launch, loops_).run(); });
 }

@@ -1,4 +1,7 @@
-// Softmax over contiguous rows, and over columns side by side.
+// Softmax over contiguous rows, and over columns side by side. With s = Σ exp(x - top):
+//
+//   softmax       y = exp(x - top) / s      dx = y (dy - Σ y dy)
+//   log-softmax   y = x - top - log(s)      dx = dy - exp(y) Σ dy
 //
 // Neither has a scalar tail: the last vector is moved back to end with the run, so it overlaps its
 // neighbour. A NaN need not survive the maximum, since it reaches every output through the sum.
@@ -11,7 +14,7 @@
 namespace fused_act::cpu {
 namespace {
 
-template <class T>
+template <class T, bool kLog>
 struct Softmax {
   using S = Wide<T>;
   using M = Math<Simd<S>>;
@@ -23,74 +26,98 @@ struct Softmax {
 
   static void forward_rows(const SoftmaxRun& run) {
     const int64_t length = run.length;
+    const S sign = run.sign;
     for (int64_t line = 0; line < run.lines; ++line) {
       const T* x = static_cast<const T*>(run.input) + line * run.stride;
       T* y = static_cast<T*>(run.output) + line * run.stride;
       S* exps = static_cast<S*>(std::is_same_v<T, S> ? y : run.scratch);
-      const V top = row_maximum(x, length);
-      const V scale = 1 / row_sum(length, [&](int64_t at) FA_LAMBDA {
-                        const V e = M::exp(M::load(x + at) - top);
-                        M::store(exps + at, e);
-                        return e;
-                      });
-      const V last = M::load(exps + length - kLanes);  // Before its neighbour is scaled.
-      for (int64_t at = 0; at + kLanes < length; at += kLanes)
-        M::store(y + at, M::load(exps + at) * scale);
-      M::store(y + length - kLanes, last * scale);
+      const V top =
+          row_maximum(length, [&](int64_t at) FA_LAMBDA { return signed_load(x + at, sign); });
+      const V sum = row_sum(length, [&](int64_t at) FA_LAMBDA {
+        const V e = M::exp(signed_load(x + at, sign) - top);
+        if constexpr (!kLog) M::store(exps + at, e);
+        return e;
+      });
+      const V factor = normaliser(sum);
+      if constexpr (kLog) {
+        each_vector(length, [&](int64_t at)
+                                FA_LAMBDA { M::store(y + at, M::load(x + at) - top - factor); });
+      } else {
+        const V last = M::load(exps + length - kLanes);  // Before its neighbour is scaled.
+        for (int64_t at = 0; at + kLanes < length; at += kLanes)
+          M::store(y + at, M::load(exps + at) * factor);
+        M::store(y + length - kLanes, last * factor);
+      }
     }
   }
 
   static void backward_rows(const SoftmaxRun& run) {
     const int64_t length = run.length;
+    const S sign = run.sign;
     for (int64_t line = 0; line < run.lines; ++line) {
       const T* y = static_cast<const T*>(run.input) + line * run.stride;
       const T* grad = static_cast<const T*>(run.grad) + line * run.stride;
       T* result = static_cast<T*>(run.output) + line * run.stride;
-      const V dot = row_sum(
-          length, [&](int64_t at) FA_LAMBDA { return M::load(y + at) * M::load(grad + at); });
+      const V sum = row_sum(length, [&](int64_t at) FA_LAMBDA { return term(y + at, grad + at); });
       each_vector(length, [&](int64_t at) FA_LAMBDA {
-        M::store(result + at, M::load(y + at) * (M::load(grad + at) - dot));
+        M::store(result + at, gradient(y + at, grad + at, sum, sign));
       });
     }
   }
 
   static void forward_columns(const SoftmaxRun& given) {
     const SoftmaxRun run = given;
+    const S sign = run.sign;
     const T* x = static_cast<const T*>(run.input);
     T* y = static_cast<T*>(run.output);
     const int vectors = int(ceil_div<int64_t>(run.lines, kLanes));
-    V top[kMostVectors], scale[kMostVectors];
+    V top[kMostVectors], factor[kMostVectors];
     std::fill_n(top, vectors, M::splat(-std::numeric_limits<S>::infinity()));
     each_column(run, 0, run.length, [&](int v, int64_t at) FA_LAMBDA {
-      top[v] = M::at_least(top[v], M::load(x + at));
+      top[v] = M::at_least(top[v], signed_load(x + at, sign));
     });
     S* exps = static_cast<S*>(run.scratch);
-    column_sums(run, scale, [&](int v, int64_t at) FA_LAMBDA {
-      const V e = M::exp(M::load(x + at) - top[v]);
-      M::store(std::exchange(exps, exps + kLanes), e);
+    column_sums(run, factor, [&](int v, int64_t at) FA_LAMBDA {
+      const V e = M::exp(signed_load(x + at, sign) - top[v]);
+      if constexpr (!kLog) M::store(std::exchange(exps, exps + kLanes), e);
       return e;
     });
-    for (int v = 0; v < vectors; ++v) scale[v] = 1 / scale[v];
+    for (int v = 0; v < vectors; ++v) factor[v] = normaliser(factor[v]);
     exps = static_cast<S*>(run.scratch);
     each_column(run, 0, run.length, [&](int v, int64_t at) FA_LAMBDA {
-      M::store(y + at, M::load(std::exchange(exps, exps + kLanes)) * scale[v]);
+      M::store(y + at, kLog ? M::load(x + at) - top[v] - factor[v]
+                            : M::load(std::exchange(exps, exps + kLanes)) * factor[v]);
     });
   }
 
   static void backward_columns(const SoftmaxRun& given) {
     const SoftmaxRun run = given;
+    const S sign = run.sign;
     const T* y = static_cast<const T*>(run.input);
     const T* grad = static_cast<const T*>(run.grad);
     T* result = static_cast<T*>(run.output);
-    V dot[kMostVectors];
-    column_sums(run, dot,
-                [&](int, int64_t at) FA_LAMBDA { return M::load(y + at) * M::load(grad + at); });
+    V sum[kMostVectors];
+    column_sums(run, sum, [&](int, int64_t at) FA_LAMBDA { return term(y + at, grad + at); });
     each_column(run, 0, run.length, [&](int v, int64_t at) FA_LAMBDA {
-      M::store(result + at, M::load(y + at) * (M::load(grad + at) - dot[v]));
+      M::store(result + at, gradient(y + at, grad + at, sum[v], sign));
     });
   }
 
  private:
+  static FA_INLINE V signed_load(const T* x, S sign) {
+    return kLog ? M::load(x) : M::load(x) * sign;
+  }
+  static FA_INLINE V normaliser(V sum) {
+    return kLog ? M::log(M::exponent(sum), M::mantissa(sum)) : 1 / sum;
+  }
+  static FA_INLINE V term(const T* y, const T* grad) {
+    return kLog ? M::load(grad) : M::load(y) * M::load(grad);
+  }
+  static FA_INLINE V gradient(const T* y, const T* grad, V sum, S sign) {
+    if constexpr (kLog) return M::fma(M::exp(M::load(y)), -sum, M::load(grad));
+    return signed_load(y, sign) * (M::load(grad) - sum);
+  }
+
   template <class Visit>
   static FA_INLINE void each_vector(int64_t length, Visit visit) {
     for (int64_t at = 0; at + kLanes < length; at += kLanes) visit(at);
@@ -110,15 +137,16 @@ struct Softmax {
     }
   }
 
-  static FA_INLINE V row_maximum(const T* x, int64_t length) {
-    V top = M::load(x + length - kLanes);
+  template <class Load>
+  static FA_INLINE V row_maximum(int64_t length, Load load) {
+    V top = load(length - kLanes);
     int64_t at = 0;
     for (; at + 4 * kLanes <= length; at += 4 * kLanes) {
-      const V first = M::at_least(M::load(x + at), M::load(x + at + kLanes));
-      const V second = M::at_least(M::load(x + at + 2 * kLanes), M::load(x + at + 3 * kLanes));
+      const V first = M::at_least(load(at), load(at + kLanes));
+      const V second = M::at_least(load(at + 2 * kLanes), load(at + 3 * kLanes));
       top = M::at_least(top, M::at_least(first, second));
     }
-    for (; at + kLanes < length; at += kLanes) top = M::at_least(top, M::load(x + at));
+    for (; at + kLanes < length; at += kLanes) top = M::at_least(top, load(at));
     return across_lanes(top, [&](V a, V b) FA_LAMBDA { return M::at_least(a, b); });
   }
 
@@ -163,11 +191,17 @@ struct Softmax {
   }
 };
 
+template <class Loop>
+SoftmaxLoop softmax_loop(Pass pass, bool as_rows) {
+  if (pass == Pass::kForward) return as_rows ? Loop::forward_rows : Loop::forward_columns;
+  return as_rows ? Loop::backward_rows : Loop::backward_columns;
+}
+
 SoftmaxLoop choose_softmax_loop(const SoftmaxLaunch& launch, bool as_rows) {
-  return visit_dtype(launch.dtype, [&](auto element) -> SoftmaxLoop {
-    using Loop = Softmax<decltype(element)>;
-    if (launch.pass == Pass::kForward) return as_rows ? Loop::forward_rows : Loop::forward_columns;
-    return as_rows ? Loop::backward_rows : Loop::backward_columns;
+  return visit_dtype(launch.dtype, [&](auto element) {
+    using T = decltype(element);
+    return launch.logarithm ? softmax_loop<Softmax<T, true>>(launch.pass, as_rows)
+                            : softmax_loop<Softmax<T, false>>(launch.pass, as_rows);
   });
 }
 

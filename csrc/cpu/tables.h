@@ -29,8 +29,9 @@ class TileTables {
     for (int i = 0; i < launch.sum_count(); ++i) sums_[i] = std::exchange(next, next + pitch);
   }
 
-  void enter(int64_t column, int64_t columns) {
-    if (column != column_) {
+  void enter(int64_t sample, int64_t column, int64_t columns) {
+    if (column != column_ || sample != sample_) {
+      sample_ = sample;
       column_ = column;
       has_compact_tables(box_) ? lay_out_by_plane(columns) : lay_out_by_column(columns);
       for (int i = 0; i < kTables; ++i) fill(launch_.tables[i], tables_[i]);
@@ -112,6 +113,7 @@ class TileTables {
   template <class Stored>
   void fill(const Stored* values, int64_t stride, S* table) const {
     const int64_t first = column_ / box_.inner % box_.channels;
+    values += sample_ * box_.channels * stride;
     each_stretch(first, box_.channels, [&](int64_t entry, int64_t count, int64_t channel) {
       if (box_.inner > 1) {
         std::fill_n(table + entry, count, S(values[channel * stride]));
@@ -126,7 +128,7 @@ class TileTables {
   const Launch& launch_;
   const Box box_;
 
-  int64_t column_ = -1;
+  int64_t sample_ = 0, column_ = -1;
   // In entries. Only lanes past the tile's last column reach the padding.
   int64_t first_plane_ = 0, plane_ = 0, length_ = 0, padded_length_ = 0;
   uint16_t entries_[kWidestTile / kPack];

@@ -29,12 +29,13 @@ class TileRunner {
         tables_(launch) {}
 
   // Leaves each sum for `channels` channels from the tile's first on, and the two `apart`.
-  void run(int64_t tile, S* sums, int64_t channels, int64_t apart) {
+  void run(int64_t sample, int64_t tile, S* sums, int64_t channels, int64_t apart) {
     const int64_t column = tile % tiling_.column_tiles * tiling_.tile_columns;
     const int64_t columns = std::min(tiling_.tile_columns, tiling_.width - column);
-    if (has_channels(launch_)) tables_.enter(column, columns);
-    const int64_t corner = tile / tiling_.column_tiles * tiling_.tile_rows * tiling_.width + column;
-    const int64_t end = std::min(corner + tiling_.tile_rows * tiling_.width, box_.size);
+    if (has_channels(launch_)) tables_.enter(sample, column, columns);
+    const int64_t height = tiling_.tile_rows * tiling_.width;
+    const int64_t corner = sample * box_.size + tile / tiling_.column_tiles * height + column;
+    const int64_t end = std::min(corner + height, (sample + 1) * box_.size);
     for (int64_t first = corner, rows; first < end; first += rows * tiling_.width) {
       const int64_t count = std::min(columns, end - first);
       rows = by_row_ ? 1 : (end - first - count) / tiling_.width + 1;

@@ -11,7 +11,8 @@ namespace fused_act::cuda {
 template <class Index>
 class LaneChannels {
  public:
-  FA_DEVICE LaneChannels(const Plan& plan, Index column) : consecutive_(plan.consecutive_channels) {
+  FA_DEVICE LaneChannels(const Plan& plan, Index column, int64_t first_channel)
+      : consecutive_(plan.consecutive_channels), first_channel_(first_channel) {
     Index in_plane = plan.inner.remainder(column);
     channels_[0] = plan.channels.remainder(plan.inner.quotient(column));
     if (consecutive_) return;
@@ -26,7 +27,7 @@ class LaneChannels {
 
   template <class Stored, class S>
   FA_DEVICE void load(S (&values)[kPack], const PerChannel& table) const {
-    const Stored* entries = static_cast<const Stored*>(table.data);
+    const Stored* entries = static_cast<const Stored*>(table.data) + first_channel_;
     if (consecutive_) {
       Packed<Stored> packed;
       packed.load_whole(entries + channels_[0]);
@@ -44,6 +45,7 @@ class LaneChannels {
 
  private:
   bool consecutive_;
+  int64_t first_channel_;  // The sample's, in the tables.
   Index channels_[kPack];
 };
 

@@ -17,12 +17,12 @@ namespace fused_act::cuda {
 constexpr int kMultiprocessors = kH100Multiprocessors;
 
 template <class Arguments>
-void start(void (*kernel)(Arguments), int64_t blocks, int threads, Queue queue,
+void start(void (*kernel)(Arguments), int64_t blocks, int threads, Stream stream,
            Arguments arguments) {
   void* pointers[] = {&arguments};
   const cudaError_t error =
       cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(unsigned(blocks)), dim3(threads),
-                       pointers, 0, static_cast<cudaStream_t>(queue.stream));
+                       pointers, 0, static_cast<cudaStream_t>(stream.handle));
   if (error != cudaSuccess) {
     cudaGetLastError();  // Or torch's next launch would report it again.
     throw std::runtime_error(std::string("fused_act: CUDA error: ") + cudaGetErrorString(error));

@@ -32,7 +32,7 @@ class ThreadIo {
   using Lanes = ThreadLanes<T>;
   using S = Wide<T>;
   using Values = Pack<S, kPack>;
-  using ThreadStrip = Strip<T, kForm>;
+  using ThreadStrip = Strip<T, kForm, /*kHasSamples=*/kNorm>;
   using ThreadPipeline = Pipeline<Act, ThreadIo, kPossible>;
   static constexpr int kVectors = kPack;
   static constexpr int kBatch =
@@ -58,7 +58,7 @@ class ThreadIo {
       fetch_operand(kInput);
     if (kReadsOperands && has(kWithResidual)) fetch_operand(kResidual);
     if (has(kWithGate)) fetch_operand(kGate);
-    if (kPass == Pass::kSecond) fetch_operand(kUpstream);
+    if (kPass == Pass::kDoubleBackward) fetch_operand(kUpstream);
     if (!kForward || has(kWithSkip)) fetch_operand(kForward ? kSkip : kGrad);
     if (has(kForward ? kKeptFromMask : kWithPassed))
       fetched.masks[kPassed] = *strip_.address(kPassed, step);
@@ -68,13 +68,12 @@ class ThreadIo {
 
   FA_DEVICE void load_seed_and_tables(const Plan& plan) {
     if (kForward && has(kWithDropout) && !has(kKeptFromMask)) seed_ = launch_.seed.read();
-    if (!kReadsOperands || !has(kWithBias | kWithNorm)) return;
-    const LaneChannels channels(plan, strip_.column());
+    if (!kReadsOperands || !has(kWithBias | kWithNorm | kWithLearned)) return;
+    const LaneChannels channels(plan, strip_.column(), strip_.first_channel());
     FA_UNROLL
     for (int which = 0; which < kTables; ++which) {
       const PerChannel& table = launch_.tables[which];
-      const bool is_line = which >= kGradTilt;
-      if (is_line ? !(kBackward && has(kThroughStatistics)) : which != kBias && !kNorm) continue;
+      if (!reads_table(which)) continue;
       if (!kNorm && sizeof(T) == 2 && table.dtype == kDTypeOf<T>) {
         channels.template load<T>(tables_[which], table);
       } else {
@@ -92,7 +91,7 @@ class ThreadIo {
     if (!kBackward || !has(kWantSums)) return;
     const TileSums<typename ThreadStrip::Index> tile(plan, strip_);
     FA_UNROLL
-    for (int which = 0; which <= kNorm; ++which) {
+    for (int which = 0; which <= (kNorm || Act::kLearned); ++which) {
       tile.add(sums(which));
       tile.write(launch_, which, tile.own(sums(which)));
     }
@@ -131,8 +130,13 @@ class ThreadIo {
  private:
   FA_DEVICE bool has(Features any) const { return features() & kPossible & any; }
 
-  // No pass has both sums and the line's two tables, so they share registers.
-  FA_DEVICE auto& sums(int which) { return tables_[kGradTilt + which]; }
+  FA_DEVICE bool reads_table(int which) const {
+    if (which >= kGradLinear) return kBackward && has(kThroughStatistics);
+    return kNorm || (which == kBias ? has(kWithBias) : which < Act::kLearned);
+  }
+
+  // No pass has both sums and the gradient's two tables, so they share registers.
+  FA_DEVICE auto& sums(int which) { return tables_[kGradLinear + which]; }
 
   const Launch& launch_;
   const ThreadStrip& strip_;
@@ -171,32 +175,32 @@ __global__ void __launch_bounds__(kThreads, variant<Act, T>(kIndex).blocks)
 }
 
 template <class Act, class T, int kIndex = 0>
-void start_pipeline(const Launch& launch, const Plan& plan, Form form, Queue queue) {
+void start_pipeline(const Launch& launch, const Plan& plan, Form form, Stream stream) {
   constexpr Variant kVariant = variant<Act, T>(kIndex);
   if constexpr (kVariant.blocks > 0) {
     if (kVariant.serves(launch, form)) {
-      return start(pipeline_kernel<Act, T, kIndex>, blocks_for(plan), kThreads, queue,
+      return start(pipeline_kernel<Act, T, kIndex>, blocks_for(plan), kThreads, stream,
                    {launch, plan, launch.scalars.as<Wide<T>>()});
     }
   }
   if constexpr (kIndex + 1 < kVariants) {
-    start_pipeline<Act, T, kIndex + 1>(launch, plan, form, queue);
+    start_pipeline<Act, T, kIndex + 1>(launch, plan, form, stream);
   } else {
     throw std::logic_error("fused_act: no CUDA kernel has this launch's features");
   }
 }
 
 template <class T>
-void run_elementwise(const Launch& launch, Queue queue) {
+void run_elementwise(const Launch& launch, Stream stream) {
   each_plan(launch, cut_for(launch), [&](const Plan& plan) {
     const Form form = form_of(launch, plan);
     if (launch.pass == Pass::kMoments) {
       const auto kernel =
           form == Form::kAny ? moments_kernel<T, Form::kAny> : moments_kernel<T, Form::kAligned>;
-      return start(kernel, blocks_for(plan), kThreads, queue, {launch, plan});
+      return start(kernel, blocks_for(plan), kThreads, stream, {launch, plan});
     }
     Activations::visit(launch.activation, [&](auto activation) {
-      start_pipeline<decltype(activation), T>(launch, plan, form, queue);
+      start_pipeline<decltype(activation), T>(launch, plan, form, stream);
     });
   });
 }

@@ -1,5 +1,4 @@
-#include "../kernel/channels.h"
-#include "../kernel/one_channel.h"
+#include "../kernel/groups.h"
 #include "kernels.h"
 #include "softmax.cuh"
 
@@ -12,10 +11,11 @@ FA_DEVICE void add_partials(double (&totals)[2], const ChannelLaunch& launch, in
                             int first, int stride) {
   const Sums& sums = launch.sums;
   const int pieces = int(sums.shape.pieces), count = int(sums.shape.per_channel());
-  const S* partials = static_cast<const S*>(sums.data);
+  const int64_t in_sample = channel < sums.channels ? channel : channel % sums.channels;
+  const S* partials = static_cast<const S*>(sums.data) + (channel - in_sample) * count;
   const S* second_partials = partials + count * launch.channels;
   for (int i = first; i < count; i += stride) {
-    const int64_t at = (i / pieces * launch.channels + channel) * pieces + i % pieces;
+    const int64_t at = (i / pieces * sums.channels + in_sample) * pieces + i % pieces;
     totals[0] += partials[at];
     if (sums.count == 2) totals[1] += second_partials[at];
   }
@@ -45,6 +45,12 @@ __global__ void __launch_bounds__(kThreads, 4)
     finish(launch, OneChannel{channel}, totals[0], totals[1]);
 }
 
+// One thread for each group, and one warp for each block, to spread the few that there are.
+__global__ void __launch_bounds__(32) groups_kernel(const __grid_constant__ ChannelLaunch launch) {
+  const int64_t group = int64_t(blockIdx.x) * 32 + threadIdx.x;
+  if (group * launch.group < launch.channels) finish_group(launch, group);
+}
+
 class CudaKernels final : public Kernels {
  public:
   bool widens_softmax() const override { return true; }
@@ -53,15 +59,17 @@ class CudaKernels final : public Kernels {
     return tile_partials(launch.box, tile_for_gpu(launch, cut_for(launch)));
   }
 
-  void run(const Launch& launch, Queue queue) const override {
+  void run(const Launch& launch, Stream stream) const override {
     visit_dtype(launch.dtype,
-                [&](auto element) { run_elementwise<decltype(element)>(launch, queue); });
+                [&](auto element) { run_elementwise<decltype(element)>(launch, stream); });
   }
 
-  void run(const ChannelLaunch& launch, Queue queue) const override {
+  void run(const ChannelLaunch& launch, Stream stream) const override {
+    if (launch.group > 0)
+      return start(groups_kernel, ceil_div(launch.channels, 32 * launch.group), 32, stream, launch);
     // Each thread adds up about two partial sums.
     const int bits = std::max(0, kThreadBits - ceil_log2(launch.sums.shape.per_channel() / 2));
-    start(channels_kernel, ceil_div<int64_t>(launch.channels, 1 << bits), kThreads, queue,
+    start(channels_kernel, ceil_div<int64_t>(launch.channels, 1 << bits), kThreads, stream,
           {launch, bits});
   }
 
@@ -71,9 +79,9 @@ class CudaKernels final : public Kernels {
     return shares == 1 ? 0 : planned.lines * shares * 2 * size_of(wide(launch.dtype));
   }
 
-  void run(const SoftmaxLaunch& launch, Queue queue) const override {
+  void run(const SoftmaxLaunch& launch, Stream stream) const override {
     visit_dtype(launch.input_dtype,
-                [&](auto element) { run_softmax<decltype(element)>(launch, queue); });
+                [&](auto element) { run_softmax<decltype(element)>(launch, stream); });
   }
 };
 

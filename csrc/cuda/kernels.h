@@ -11,6 +11,6 @@ const Kernels& kernels();
 bool supports_current_device();
 
 template <class T>
-void run_elementwise(const Launch& launch, Queue queue);
+void run_elementwise(const Launch& launch, Stream stream);
 
 }  // namespace fused_act::cuda

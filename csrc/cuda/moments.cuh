@@ -1,4 +1,4 @@
-// Batch norm's statistics: each tile's sums of x - pivot and of its square, in fp64.
+// A norm's statistics: each tile's sums of x - pivot and of its square, in fp64.
 //
 // Most GPUs are 32 times slower in fp64, so the elements are summed in their wide type, about the
 // mean c of the tile's first step. Then the sums cannot cancel, and with d = c - pivot
@@ -22,11 +22,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     moments_kernel(const __grid_constant__ MomentsArguments arguments) {
   using S = Wide<T>;
   const auto& [launch, plan] = arguments;
-  Strip<T, kForm> strip(launch, plan);
+  using ThreadStrip = Strip<T, kForm, /*kHasSamples=*/true>;
+  ThreadStrip strip(launch, plan);
   if (strip.outside()) return;
   const auto fetch = [&](Packed<T>& x, int step) FA_LAMBDA { strip.load(x, kInput, step); };
   Batch<Packed<T>, 2 * kBytesInFlight / sizeof(Packed<T>)> batch(strip, 0, fetch);
-  const TileSums<typename Strip<T, kForm>::Index> tile(plan, strip);
+  const TileSums<typename ThreadStrip::Index> tile(plan, strip);
 
   S center[kPack], counts[kPack];
   FA_UNROLL
@@ -63,7 +64,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   tile.add(squares);
   if (!tile.writes()) return;
   const PerChannel& pivots = launch.tables[kCenter];
-  const S pivot = S(static_cast<const T*>(pivots.data)[tile.own_channel() * pivots.stride]);
+  const int64_t channel = strip.first_channel() + tile.own_channel();
+  const S pivot = S(static_cast<const T*>(pivots.data)[channel * pivots.stride]);
   const double shift = double(tile.own(center)) - pivot, sum = tile.own(sums);
   const double shifted_sum = std::fma(double(tile.own(counts)), shift, sum);
   tile.write(launch, 0, shifted_sum);

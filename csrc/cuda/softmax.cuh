@@ -1,6 +1,7 @@
-// Softmax, forward and backward:
+// Softmax, forward and backward. With s = Σ exp(x - top):
 //
-//   y = exp(x - top) / Σ exp(x - top),   dx = y (dy - Σ y dy)
+//   softmax       y = exp(x - top) / s      dx = y (dy - Σ y dy)
+//   log-softmax   y = x - top - log(s)      dx = dy - exp(y) Σ dy
 //
 // A line that fits one group's registers is read once. A longer one is summarised chunk by chunk,
 // and a second read applies the result. One group does that in rounds or, if there are few lines,
@@ -23,7 +24,7 @@ struct SoftmaxArguments {
   Stage stage;
 };
 
-// Forward, the maximum and the sum of exp(x - maximum). Backward, 0 and the sum of y * dy.
+// Forward, the maximum and the sum of exp(x - maximum). Backward, 0 and Σ y dy or Σ dy.
 template <class S>
 struct Summary {
   S top;
@@ -48,7 +49,7 @@ struct Larger {
 // Both kernels end their first read with the last chunk in registers, and work back from there.
 // Column packs and rounds never come in stages.
 
-template <class In, class T, Holding kHolding, bool kInRounds>
+template <class In, class T, bool kLog, Holding kHolding, bool kInRounds>
 __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
     softmax_forward_kernel(const __grid_constant__ SoftmaxArguments arguments) {
   using S = Wide<T>;
@@ -63,13 +64,14 @@ __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
   const Share whole(launch, plan);
   const int last = kInRounds ? plan.rounds - 1 : 0;
 
+  const S sign = kLog ? 1 : launch.sign;
   S values[Share::kSlotCount][Share::kLanes], top[kLines], summed_top[kLines], sum[kLines] = {};
   FA_EACH_LINE(line) top[line] = summed_top[line] = kLowest<S>;
   const auto read = [&](const Share& share) {
     typename Share::template Stored<In> x[Share::kSlotCount];
     share.template load<In>(x, launch.input);
     share.each_element([&](int slot, int lane) {
-      values[slot][lane] = share.live(slot) >> lane & 1 ? x[slot][lane] : S(-INFINITY);
+      values[slot][lane] = share.live(slot) >> lane & 1 ? x[slot][lane] * sign : S(-INFINITY);
       top[lane % kLines] = Larger()(top[lane % kLines], values[slot][lane]);
     });
   };
@@ -79,7 +81,9 @@ __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
         summed_top[line] = top[line];
       }
     share.each_element([&](int slot, int lane) {
-      sum[lane % kLines] += values[slot][lane] = M::exp(values[slot][lane] - top[lane % kLines]);
+      const S shifted = values[slot][lane] - top[lane % kLines], e = M::exp(shifted);
+      sum[lane % kLines] += e;
+      values[slot][lane] = kLog ? shifted : e;
     });
   };
 
@@ -103,11 +107,12 @@ __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
     if (whole.own_summary() >= 0) summaries[whole.own_summary()] = {top[0], sum[0]};
     return;
   }
-  S scale[kLines];
-  FA_EACH_LINE(line) scale[line] = M::divide(1, sum[line]);
+  S factor[kLines];
+  FA_EACH_LINE(line) factor[line] = kLog ? std::log(sum[line]) : M::divide(1, sum[line]);
   for (int round = last;; --round) {
     whole.in_round(round).template store<T>(launch.output, [&](int slot, int lane) {
-      return values[slot][lane] * scale[lane % kLines];
+      const S value = values[slot][lane];
+      return kLog ? value - factor[lane % kLines] : value * factor[lane % kLines];
     });
     if (round == 0) break;
     read(whole.in_round(round - 1));
@@ -117,7 +122,7 @@ __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
 
 #undef FA_EACH_LINE
 
-template <class In, class T, Holding kHolding, bool kInRounds>
+template <class In, class T, bool kLog, Holding kHolding, bool kInRounds>
 __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
     softmax_backward_kernel(const __grid_constant__ SoftmaxArguments arguments) {
   using S = Wide<T>;
@@ -136,11 +141,13 @@ __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
     whole.in_round(round).template load<T>(y, launch.input);
     whole.in_round(round).template load<T>(grad, launch.grad);
   };
+  const S sign = launch.sign;
   S dot[kLines] = {};
   for (int round = 0; round <= last; ++round) {
     read(round);
     whole.in_round(round).each_element([&](int slot, int lane) {
-      dot[lane % kLines] = std::fma(y[slot][lane], grad[slot][lane], dot[lane % kLines]);
+      dot[lane % kLines] =
+          std::fma(kLog ? S(1) : y[slot][lane], grad[slot][lane], dot[lane % kLines]);
     });
   }
   if (stage == Stage::kApply) {
@@ -154,7 +161,10 @@ __global__ void __launch_bounds__(kMostSoftmaxThreads<T>, 1)
   }
   for (int round = last;; --round) {
     whole.in_round(round).template store<In>(launch.output, [&](int slot, int lane) {
-      return y[slot][lane] * (grad[slot][lane] - dot[lane % kLines]);
+      const S sum = dot[lane % kLines];
+      if constexpr (kLog)
+        return std::fma(Math<ThreadLanes<T>>::exp(y[slot][lane]), -sum, grad[slot][lane]);
+      return y[slot][lane] * std::fma(grad[slot][lane], sign, sum * -sign);
     });
     if (round == 0) break;
     read(round - 1);
@@ -181,36 +191,40 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class In, class T, Holding kHolding, bool kInRounds = false>
-auto softmax_kernel(Pass pass) {
-  return pass == Pass::kForward ? softmax_forward_kernel<In, T, kHolding, kInRounds>
-                                : softmax_backward_kernel<In, T, kHolding, kInRounds>;
+auto softmax_kernel(const SoftmaxLaunch& launch) {
+  if (launch.pass == Pass::kForward) {
+    return launch.logarithm ? softmax_forward_kernel<In, T, true, kHolding, kInRounds>
+                            : softmax_forward_kernel<In, T, false, kHolding, kInRounds>;
+  }
+  return launch.logarithm ? softmax_backward_kernel<In, T, true, kHolding, kInRounds>
+                          : softmax_backward_kernel<In, T, false, kHolding, kInRounds>;
 }
 
 template <class In, class T>
-auto choose_softmax_kernel(Pass pass, const SoftmaxPlan& plan) {
+auto choose_softmax_kernel(const SoftmaxLaunch& launch, const SoftmaxPlan& plan) {
   if (plan.holding == Holding::kColumnPack)
-    return softmax_kernel<In, T, Holding::kColumnPack>(pass);
+    return softmax_kernel<In, T, Holding::kColumnPack>(launch);
   if (plan.holding == Holding::kRowPack) {
-    return plan.rounds > 1 ? softmax_kernel<In, T, Holding::kRowPack, true>(pass)
-                           : softmax_kernel<In, T, Holding::kRowPack>(pass);
+    return plan.rounds > 1 ? softmax_kernel<In, T, Holding::kRowPack, true>(launch)
+                           : softmax_kernel<In, T, Holding::kRowPack>(launch);
   }
-  return plan.rounds > 1 ? softmax_kernel<In, T, Holding::kElement, true>(pass)
-                         : softmax_kernel<In, T, Holding::kElement>(pass);
+  return plan.rounds > 1 ? softmax_kernel<In, T, Holding::kElement, true>(launch)
+                         : softmax_kernel<In, T, Holding::kElement>(launch);
 }
 
 template <class In>
-void run_softmax(const SoftmaxLaunch& launch, Queue queue) {
+void run_softmax(const SoftmaxLaunch& launch, Stream stream) {
   const SoftmaxPlan planned = plan(launch);
   const auto kernel = launch.dtype == launch.input_dtype
-                          ? choose_softmax_kernel<In, In>(launch.pass, planned)
-                          : choose_softmax_kernel<In, Wide<In>>(launch.pass, planned);
+                          ? choose_softmax_kernel<In, In>(launch, planned)
+                          : choose_softmax_kernel<In, Wide<In>>(launch, planned);
   const auto run_stage = [&](Stage stage) {
-    start(kernel, planned.blocks, planned.threads, queue, {launch, planned, stage});
+    start(kernel, planned.blocks, planned.threads, stream, {launch, planned, stage});
   };
   if (planned.shares.value == 1) return run_stage(Stage::kWhole);
   run_stage(Stage::kSummarise);
-  start(merge_summaries_kernel<Wide<In>>, ceil_div<int64_t>(planned.lines, kWarps), kThreads, queue,
-        {launch, planned});
+  start(merge_summaries_kernel<Wide<In>>, ceil_div<int64_t>(planned.lines, kWarps), kThreads,
+        stream, {launch, planned});
   run_stage(Stage::kApply);
 }
 

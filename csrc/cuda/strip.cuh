@@ -1,6 +1,9 @@
 // One thread's share of a tile: eight columns, down some of its rows.
 //
-//   element = row * width + column,   address = data + element + element / box.row * gap
+//   element = sample * box.size + row * width + column
+//   address = data + element + element / box.row * gap
+//
+// Tiles are numbered across each row of them, then down a sample, and then by sample.
 #pragma once
 
 #include "block.h"
@@ -9,7 +12,7 @@
 
 namespace fused_act::cuda {
 
-template <class T, Form kForm>
+template <class T, Form kForm, bool kHasSamples>
 class Strip {
   static constexpr bool kFlat = kForm == Form::kFlat, kAny = kForm == Form::kAny;
 
@@ -17,13 +20,17 @@ class Strip {
   using Index = std::conditional_t<kAny, int64_t, uint32_t>;
 
   FA_DEVICE Strip(const Launch& launch, const Plan& plan) : launch_(launch), plan_(plan) {
+    // Each warp has a tile to itself, or the block's warps take turns at the rows of one.
     const bool shared = !kFlat && plan.turns > 1;
     const uint32_t warp = threadIdx.x / 32, turn = shared ? warp : 0;
     tile_ = plan.first_tile + (shared ? blockIdx.x : blockIdx.x * kWarps + warp);
     row_tile_ = kFlat ? tile_ : plan.column_tiles.quotient(tile_);
     column_tile_ = kFlat ? 0 : tile_ - row_tile_ * uint32_t(plan.column_tiles.value);
+    if (kHasSamples && launch.box.samples > 1) sample_ = plan.row_tiles.quotient(row_tile_);
 
-    const Index row = row_tile_ * Index(plan.tiling.tile_rows) + turn;
+    // The thread's first pack, and how many lie below it.
+    const uint32_t tiles_above = row_tile_ - sample_ * uint32_t(plan.row_tiles.value);
+    const Index row = tiles_above * Index(plan.tiling.tile_rows) + turn;
     first_ = (kAny ? row * plan.tiling.width : wide_product(row, plan.tiling.width)) + column();
     first_byte_ = first_ >> 3;
     steps_ = count_steps(row, column(), turn, shared);
@@ -33,6 +40,7 @@ class Strip {
 
   // Only whole warps fall outside the launch.
   FA_DEVICE bool outside() const { return tile_ >= plan_.end_tile; }
+  FA_DEVICE int64_t first_channel() const { return sample_ * launch_.box.channels; }
   FA_DEVICE Index row_tile() const { return row_tile_; }
   FA_DEVICE Index column_tile() const { return column_tile_; }
   FA_DEVICE Index tile_column() const { return column_tile_ * Index(plan_.tiling.tile_columns); }
@@ -91,6 +99,7 @@ class Strip {
   }
 
   FA_DEVICE void find_operands() {
+    const int64_t element = sample_ * launch_.box.size + first_;
     int64_t gaps = 0;
     if (!kFlat && launch_.box.row) {
       gaps = plan_.row.quotient(first_);
@@ -100,7 +109,7 @@ class Strip {
     FA_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       const Operand& operand = launch_.operands[slot];
-      const int64_t offset = kFlat ? first_ : operand.repeated ? 0 : first_ + gaps * operand.gap;
+      const int64_t offset = kFlat ? first_ : operand.repeated ? 0 : element + gaps * operand.gap;
       firsts_[slot] = opaque(static_cast<T*>(operand.data) + offset);
     }
     FA_UNROLL
@@ -127,7 +136,7 @@ class Strip {
   T* firsts_[kSlots];
   uint8_t* masks_[kMasks];
   int64_t first_, first_byte_;
-  uint32_t tile_, row_tile_, column_tile_;
+  uint32_t tile_, row_tile_, column_tile_, sample_ = 0;
   int steps_, warp_steps_, before_gap_ = kPack;
 };
 

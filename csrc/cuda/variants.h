@@ -30,7 +30,7 @@ struct Variant {
   }
 };
 
-constexpr int kVariants = 24;
+constexpr int kVariants = 26;
 
 // The first that serves a launch is taken.
 template <class Act, class T>
@@ -45,12 +45,18 @@ FA_INLINE constexpr Variant variant(int index) {
   constexpr Features kGated = kWithBias | kWithSigmoidGate | kDropout;
   constexpr Features kWants = kWantInput | kWantSums, kMaskedNorm = kWithNorm | kFromMasks;
   // A residual before a smooth activation, or a gate after another, is rare. So is fp64.
-  constexpr int kAll = sizeof(T) < 8, kIfSmooth = kAll && kSmooth, kIfLinear = kAll && !kSmooth;
-  constexpr int kGeneral = 1 + kAll, kIfIdentity = kAll && Act::kShape == Shape::kLinear;
+  constexpr int kNotDouble = sizeof(T) < 8, kIfFixed = Act::kLearned == 0;
+  constexpr int kAll = kNotDouble && Act::kIsCommon, kIfLearned = kNotDouble && !kIfFixed;
+  constexpr int kIfSmooth = kAll && kSmooth, kIfLinear = kAll && !kSmooth;
+  constexpr int kGeneral = 1 + (kNotDouble && kIfFixed),
+                kIfIdentity = kAll && Act::kShape == Shape::kLinear;
   constexpr Features kReplayed = kWithDropout | kKeptFromMask;
   constexpr Variant kTable[kVariants] = {
-      {kForward, kFlat, 0, kSaving, 2 + 2 * kAll},
-      {kBackward, kFlat, kWantInput, kSaving, 2 + (kSmooth ? 1 : 2) * kAll},
+      {kForward, kFlat, 0, kSaving, (2 + 2 * kNotDouble) * kIfFixed},
+      {kBackward, kFlat, kWantInput, kSaving, (2 + (kSmooth ? 1 : 2) * kNotDouble) * kIfFixed},
+
+      {kForward, kAligned, kWithLearned, kWithBias, 2 * kIfLearned},
+      {kBackward, kAligned, kWithLearned, kLearnedFeatures, 2 * kIfLearned},
 
       {kForward, kAligned, 0, kScaled, 3 * kAll},
       {kForward, kAligned, kWithDropout, kSaving | kWithBias | kDropout, 3 * kAll},
@@ -75,9 +81,9 @@ FA_INLINE constexpr Variant variant(int index) {
 
       {kForward, kAny, 0, kChainFeatures, kGeneral},
       {kBackward, kAny, 0, kChainFeatures, kGeneral},
-      {kForward, kAny, kWithNorm, kNormFeatures, kGeneral},
-      {kBackward, kAny, kWithNorm, kNormFeatures, 1 + (sizeof(T) == 2)},
-      {Pass::kSecond, kAny, 0, kSecondFeatures, kGeneral},
+      {kForward, kAny, kWithNorm, kNormFeatures, kGeneral * kIfFixed},
+      {kBackward, kAny, kWithNorm, kNormFeatures, (1 + (sizeof(T) == 2)) * kIfFixed},
+      {Pass::kDoubleBackward, kAny, 0, kDoubleBackwardFeatures, kGeneral * kIfFixed},
   };
   return kTable[index];
 }

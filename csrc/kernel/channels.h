@@ -7,51 +7,77 @@
 
 namespace fused_act {
 
-// From the moments about `pivot`, or else the running statistics, to the pipeline's tables.
+// z = (x - center) * scale + shift
 template <class Channels, class V>
-FA_INLINE void prepare_norm_forward(const ChannelLaunch& norm, Channels c, V sum, V squares) {
-  V mean = c.read(norm.running_mean), variance = c.read(norm.running_var);
-  if (norm.sums.data) {
-    const V past_mean = mean, past_variance = variance, offset = sum / norm.count;
-    const double past = 1 - norm.momentum;
-    mean = c.read(norm.pivot) + offset;
-    variance = squares / norm.count - offset * offset;
-    variance = variance < 0 ? V{} : variance;
-    const V unbiased = variance * norm.count / (norm.count - 1);
-    c.write(norm.running_mean, past * past_mean + norm.momentum * mean);
-    c.write(norm.running_var, past * past_variance + norm.momentum * unbiased);
-  }
-  const V inv_std = 1 / c.sqrt(variance + norm.eps);
-  const V scale = c.read(norm.weight, 1) * inv_std;
+FA_INLINE void write_norm_tables(const ChannelLaunch& norm, Channels c, V mean, V inv_std, V weight,
+                                 V bias) {
+  const V scale = weight * inv_std;
   // Rounding a mean far above the deviation would show in the output, so the shift makes up for it.
   c.write(norm.statistics[kMean], mean);
   const V mean_error = mean - c.read(norm.statistics[kMean]);
   c.write(norm.statistics[kMeanError], mean_error);
   c.write(norm.statistics[kInvStd], inv_std);
   c.write(norm.statistics[kNormScale], scale);
-  c.write(norm.statistics[kNormShift], c.read(norm.bias) - mean_error * scale);
+  c.write(norm.statistics[kNormShift], bias - mean_error * scale);
 }
 
-// From the sums of dz and dz * (x - center) to the parameters' gradients, and to the line in
-// dx = scale * dz + tilt * (x - center) + shift.
+// From Σ (x - pivot) and Σ (x - pivot)^2.
+template <class V>
+FA_INLINE V variance_of(V sum, V squares, double count) {
+  const V offset = sum / count, variance = squares / count - offset * offset;
+  return variance < 0 ? V{} : variance;
+}
+
+// From the moments about `pivot`, or else the running statistics, to the pipeline's tables.
 template <class Channels, class V>
-FA_INLINE void prepare_norm_backward(const ChannelLaunch& norm, Channels c, V grad_bias,
-                                     V weighted_sum) {
-  const V mean_error = c.read(norm.statistics[kMeanError]);
-  const V inv_std = c.read(norm.statistics[kInvStd]);
-  const V share = -c.read(norm.statistics[kNormScale]) / norm.count;
-  const V grad_weight = (weighted_sum - mean_error * grad_bias) * inv_std;
-  const V tilt = share * grad_weight * inv_std;
-  c.write(norm.grad_bias, grad_bias);
+FA_INLINE void prepare_norm_forward(const ChannelLaunch& norm, Channels c, V sum, V squares) {
+  V mean = c.read(norm.running_mean), variance = c.read(norm.running_var);
+  if (norm.sums.data) {
+    const V past_mean = mean, past_variance = variance;
+    const double past = 1 - norm.momentum;
+    mean = c.read(norm.pivot) + sum / norm.count;
+    variance = variance_of(sum, squares, norm.count);
+    const V unbiased = variance * norm.count / (norm.count - 1);
+    c.write(norm.running_mean, past * past_mean + norm.momentum * mean);
+    c.write(norm.running_var, past * past_variance + norm.momentum * unbiased);
+  }
+  const V inv_std = 1 / c.sqrt(variance + norm.eps);
+  write_norm_tables(norm, c, mean, inv_std, c.read(norm.weight, 1), c.read(norm.bias));
+}
+
+// From Σ dz and Σ dz (x - center) to the parameters' gradients. Returns the weight's.
+template <class Channels, class V>
+FA_INLINE V write_parameter_gradients(const ChannelLaunch& norm, Channels c, V sum,
+                                      V weighted_sum) {
+  const V about_the_mean = weighted_sum - c.read(norm.statistics[kMeanError]) * sum;
+  const V grad_weight = about_the_mean * c.read(norm.statistics[kInvStd]);
+  c.write(norm.grad_bias, sum);
   c.write(norm.grad_weight, grad_weight);
-  c.write(norm.grad_tilt, tilt);
-  c.write(norm.grad_shift, share * grad_bias - tilt * mean_error);
+  return grad_weight;
+}
+
+// dx = scale dz + linear (x - center) + constant. The arguments are the parameters' gradients times
+// the scale, averaged over the elements that share the statistics.
+template <class Channels, class V>
+FA_INLINE void write_gradient_tables(const ChannelLaunch& norm, Channels c, V of_bias,
+                                     V of_weight) {
+  const V linear = -of_weight * c.read(norm.statistics[kInvStd]);
+  c.write(norm.grad_linear, linear);
+  c.write(norm.grad_constant, -of_bias - linear * c.read(norm.statistics[kMeanError]));
+}
+
+template <class Channels, class V>
+FA_INLINE void prepare_norm_backward(const ChannelLaunch& norm, Channels c, V sum, V weighted_sum) {
+  const V grad_weight = write_parameter_gradients(norm, c, sum, weighted_sum);
+  const V share = c.read(norm.statistics[kNormScale]) / norm.count;
+  write_gradient_tables(norm, c, share * sum, share * grad_weight);
 }
 
 template <class Channels, class V>
 FA_INLINE void finish(const ChannelLaunch& launch, Channels c, V sum, V second_sum) {
   switch (launch.step) {
-    case ChannelStep::kBiasGradient:
+    case ChannelStep::kTotals:
+      c.write(launch.grad_weight, second_sum);
       return c.write(launch.grad_bias, sum);
     case ChannelStep::kNormForward:
       return prepare_norm_forward(launch, c, sum, second_sum);

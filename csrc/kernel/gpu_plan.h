@@ -19,7 +19,7 @@ struct Plan {
   bool aligned;                   // They are among the tiling's `aligned_tiles`.
   int turns;
   bool consecutive_channels;  // A pack's eight table entries are one aligned pack too.
-  Divisor column_tiles, tile_columns, inner, channels, row;
+  Divisor column_tiles, row_tiles, tile_columns, inner, channels, row;
   int64_t whole_rows, last_row_width;  // size = whole_rows * width + last_row_width
   int64_t step;                        // Elements from one of a thread's packs to the next.
   int64_t step_bytes[kSlots];          // The same in each operand's memory.
@@ -43,6 +43,7 @@ inline Plan plan_aligned_tiles(const Launch& launch, Cut cut) {
     plan.consecutive_channels &= reinterpret_cast<uintptr_t>(table.data) % 16 == 0;
   }
   plan.column_tiles = Divisor(tiling.column_tiles);
+  if (box.samples > 1) plan.row_tiles = Divisor(tiling.row_tiles);
   plan.tile_columns = Divisor(tiling.tile_columns);
   plan.inner = Divisor(box.inner);
   plan.channels = Divisor(box.channels);
@@ -59,7 +60,7 @@ inline Plan plan_aligned_tiles(const Launch& launch, Cut cut) {
   const Partials partials = tile_partials(box, tiling);
   plan.planes = tiling.width / box.inner;
   plan.pieces = partials.pieces;
-  plan.partials = box.channels * partials.per_channel();
+  plan.partials = box.samples * box.channels * partials.per_channel();
   return plan;
 }
 
@@ -69,7 +70,7 @@ void each_plan(const Launch& launch, Cut cut, Start start) {
   Plan plan = plan_aligned_tiles(launch, cut);
   if (plan.tiles() > 0) start(plan);
   plan.first_tile = plan.end_tile;
-  plan.end_tile = uint32_t(plan.tiling.tiles());
+  plan.end_tile = uint32_t(launch.box.samples * plan.tiling.tiles());
   plan.aligned = false;
   if (plan.tiles() > 0) start(plan);
 }
@@ -82,7 +83,7 @@ inline Form form_of(const Launch& launch, const Plan& plan) {
                     std::all_of(plan.step_bytes, plan.step_bytes + kSlots, is_small);
   if (!plan.aligned || !fits) return Form::kAny;
   const bool is_flat = launch.box.channels * launch.box.inner == 1 && launch.box.row == 0 &&
-                       !has_repeated_operand(launch);
+                       launch.box.samples == 1 && !has_repeated_operand(launch);
   return is_flat ? Form::kFlat : Form::kAligned;
 }
 

@@ -82,7 +82,8 @@ inline int64_t count_aligned_tiles(const Launch& launch, const Tiling& tiling, C
   };
   if (launch.box.row % unit || !std::all_of(launch.operands, launch.operands + kSlots, is_aligned))
     return 0;
-  if (launch.box.size % unit == 0) return tiling.tiles();
+  if (launch.box.size % unit == 0) return launch.box.samples * tiling.tiles();
+  if (launch.box.samples > 1) return 0;
   return launch.box.size < 8192 * cut.multiprocessors ? 0 : tiling.tiles() - tiling.column_tiles;
 }
 
@@ -96,7 +97,7 @@ inline GpuTiling tile_for_gpu(const Launch& launch, Cut cut) {
                         : launch.sum_count() > 0      ? kPlaneSumHeight
                         : box.channels > 1 || box.row ? kChannelHeight
                                                       : kFlatHeight;
-  const int64_t steps = height.steps(tiling.tiles(), cut.multiprocessors) * cut.turns;
+  const int64_t steps = height.steps(box.samples * tiling.tiles(), cut.multiprocessors) * cut.turns;
   // With a batch of one or two there are few rows, but a tile can walk along a large plane.
   int64_t along_plane =
       box.row || box.inner % kStepColumns ? 1 : std::gcd(box.inner / kStepColumns, 16);

@@ -8,11 +8,14 @@
 namespace fused_act {
 
 // Elements are numbered in the output's memory order. Element i has channel i / inner % channels.
+// Dense operands may hold several `samples` of `size` elements, each with channels of its own in
+// the tables and the sums. Only a norm with no masks has those.
 struct Box {
   int64_t size = 0;
   int64_t channels = 1;
   int64_t inner = 1;
   int64_t row = 0;  // Elements between the gaps of row-strided operands; 0 if there are none.
+  int64_t samples = 1;
 };
 
 constexpr int kShortestRow = 16;
@@ -36,7 +39,7 @@ struct Operand {
 // In backward, kInput holds the output where that was saved, and kOutput the input's gradient.
 enum Slot { kInput, kResidual, kGate, kGrad, kOutput, kGradResidual, kGradGate, kSlots };
 constexpr int kFirstWritten = kOutput;
-// The second pass has no residual. It reads the gradient of a gradient, and writes that of kGrad.
+// Double backward has no residual. It reads the gradient of a gradient, and writes that of kGrad.
 constexpr Slot kUpstream = kResidual, kGradGrad = kGradResidual;
 // Only forward reads the skip, and only it has no gradient to read.
 constexpr Slot kSkip = kGrad;
@@ -50,7 +53,9 @@ struct PerChannel {
 
 // A table has the launch's dtype or its wide form, and is contiguous unless it is the moments'
 // center. See pipeline.h for what each one means.
-enum Table { kCenter, kScale, kBias, kGradTilt, kGradShift, kTables };
+enum Table { kCenter, kScale, kBias, kGradLinear, kGradConstant, kTables };
+// An activation with learned parameters has no norm.
+constexpr Table kLearnedA = kCenter, kLearnedB = kScale;
 
 // Element i is bit i % 8 of byte i / 8.
 enum Mask {
@@ -80,12 +85,13 @@ enum Feature : Features {
   kWantGate = 1 << 14,
   kWantSums = 1 << 15,
   kThroughStatistics = 1 << 16,
-  // The second pass differentiates the gate's gradient, and not the input's.
+  // Double backward differentiates the gate's gradient, and not the input's.
   kOfGate = 1 << 17,
   kWantGrad = 1 << 18,
   // Of forward alone. With the second, dropout keeps what kPassed says, and draws nothing.
   kWithSkip = 1 << 19,
   kKeptFromMask = 1 << 20,
+  kWithLearned = 1 << 21,
 };
 
 // The feature sets that kernels are compiled for. Within a set, features are tested at run time;
@@ -98,20 +104,21 @@ constexpr Features kChainFeatures =
     ~(kWithNorm | kWantResidual | kThroughStatistics | kOfGate | kWantGrad);
 constexpr Features kNormFeatures = (kLoneFeatures & ~kFromOutput) | kWithNorm | kWithResidual |
                                    kWantResidual | kWantSums | kThroughStatistics;
-constexpr Features kSecondFeatures = kWithGate | kWithSigmoidGate | kWithGain | kFromOutput |
-                                     kOfGate | kWantInput | kWantGate | kWantGrad;
+constexpr Features kLearnedFeatures = kWithLearned | kWithBias | kWantInput | kWantSums;
+constexpr Features kDoubleBackwardFeatures = kWithGate | kWithSigmoidGate | kWithGain |
+                                             kFromOutput | kOfGate | kWantInput | kWantGate |
+                                             kWantGrad;
 
 template <class S>
 struct Scalars {
-  S a = 0;  // The activation's two parameters.
-  S b = 0;
+  S a = 0, b = 0, c = 0;  // The activation's parameters.
   S gain = 1;
   S clamp = 0;
   S keep_scale = 1;
 
   template <class To>
   FA_INLINE Scalars<To> as() const {
-    return {To(a), To(b), To(gain), To(clamp), To(keep_scale)};
+    return {To(a), To(b), To(c), To(gain), To(clamp), To(keep_scale)};
   }
 };
 
@@ -133,13 +140,14 @@ enum class Pass {
   kForward,
   kBackward,
   kMoments,  // Sums x - center and its square by channel, into fp64.
-  kSecond,   // Backward's own backward.
+  kDoubleBackward,
 };
 
 struct Launch {
   Pass pass = Pass::kForward;
   DType dtype = DType::kFloat32;
-  int activation = 0;  // A position in `Activations`.
+  int activation = 0;     // A position in `Activations`.
+  bool is_common = true;  // The activation's `kIsCommon`.
   Features features = 0;
   Scalars<double> scalars;
   Box box;
@@ -152,7 +160,7 @@ struct Launch {
 
   FA_INLINE int sum_count() const {
     if (pass == Pass::kMoments) return 2;
-    return !(features & kWantSums) ? 0 : features & kWithNorm ? 2 : 1;
+    return !(features & kWantSums) ? 0 : features & (kWithNorm | kWithLearned) ? 2 : 1;
   }
   bool reads_masks() const { return pass != Pass::kForward || features & kKeptFromMask; }
   FA_INLINE DType sum_dtype() const {
@@ -165,7 +173,7 @@ inline bool has_repeated_operand(const Launch& launch) {
                      [](const Operand& operand) { return operand.repeated; });
 }
 
-// A pass leaves each of its channel sums as groups x channels x pieces.
+// A pass leaves each of its channel sums as samples x groups x channels x pieces.
 struct Partials {
   int64_t groups = 1;
   int64_t pieces = 1;
@@ -181,24 +189,29 @@ struct Sums {
   DType dtype = DType::kFloat32;
   int count = 0;
   Partials shape;
+  int64_t channels = 0;  // In one sample.
 };
 
-// What batch norm keeps by channel between forward and backward.
+// What a norm keeps by channel between forward and backward.
 enum Statistic { kMean, kMeanError, kInvStd, kNormScale, kNormShift, kStatistics };
 
-enum class ChannelStep { kBiasGradient, kNormForward, kNormBackward };
+// kTotals writes the two sums, as they are, to `grad_bias` and `grad_weight`.
+enum class ChannelStep { kTotals, kNormForward, kNormBackward };
 
 // Adds up a pass's sums, and does the arithmetic by channel that follows it. See channels.h.
 struct ChannelLaunch {
-  ChannelStep step = ChannelStep::kBiasGradient;
+  ChannelStep step = ChannelStep::kTotals;
   int64_t channels = 0;
+  // For group norm: this many consecutive channels share their statistics, and the weight and the
+  // bias repeat after `parameters` channels. The sums must have been added up already.
+  int64_t group = 0, parameters = 0;
   Sums sums;
   double count = 0;  // Elements in a channel.
   double momentum = 0;
   double eps = 0;
   PerChannel pivot, running_mean, running_var, weight, bias;
   PerChannel statistics[kStatistics];
-  PerChannel grad_weight, grad_bias, grad_tilt, grad_shift;
+  PerChannel grad_weight, grad_bias, grad_linear, grad_constant;
 };
 
 // Contiguous outer x length x inner tensors. In backward, `input` is the softmax's output.
@@ -208,6 +221,8 @@ struct SoftmaxLaunch {
   // Of the softmax's input, and so of its gradient. `dtype` is this or, for a back end that
   // `widens_softmax`, may be its wide form.
   DType input_dtype = DType::kFloat32;
+  bool logarithm = false;  // Log-softmax.
+  int sign = 1;            // Multiplies the input. It is -1 for softmin, which has no logarithm.
   int64_t outer = 0;
   int64_t length = 0;
   int64_t inner = 0;
@@ -217,9 +232,9 @@ struct SoftmaxLaunch {
   void* workspace = nullptr;
 };
 
-struct Queue {
+struct Stream {
   int device = -1;  // Negative for the CPU.
-  void* stream = nullptr;
+  void* handle = nullptr;
 };
 
 class Kernels {
@@ -229,10 +244,10 @@ class Kernels {
   virtual bool gathers() const { return false; }
   virtual bool widens_softmax() const { return false; }
   virtual Partials partials(const Launch& launch) const = 0;
-  virtual void run(const Launch& launch, Queue queue) const = 0;
-  virtual void run(const ChannelLaunch& launch, Queue queue) const = 0;
+  virtual void run(const Launch& launch, Stream stream) const = 0;
+  virtual void run(const ChannelLaunch& launch, Stream stream) const = 0;
   virtual int64_t workspace_bytes(const SoftmaxLaunch& launch) const = 0;
-  virtual void run(const SoftmaxLaunch& launch, Queue queue) const = 0;
+  virtual void run(const SoftmaxLaunch& launch, Stream stream) const = 0;
 };
 
 }  // namespace fused_act

@@ -24,20 +24,6 @@ struct Pack {
   FA_INLINE const V& operator[](int i) const { return vectors[i]; }
 };
 
-template <Features kSet>
-using FeatureSet = std::integral_constant<Features, kSet>;
-
-// Calls `visit` with the smallest set that holds `features`. fp64 is too rare to earn them all.
-template <class T, class Visit>
-auto visit_feature_set(Features features, Visit visit) {
-  if (!(features & ~kLoneFeatures)) return visit(FeatureSet<kLoneFeatures>());
-  if constexpr (sizeof(T) < 8) {
-    if (!(features & ~kUngatedFeatures)) return visit(FeatureSet<kUngatedFeatures>());
-  }
-  if (features & kWithNorm) return visit(FeatureSet<kNormFeatures>());
-  return visit(FeatureSet<kChainFeatures>());
-}
-
 template <class Act>
 constexpr bool kIsSmooth = Act::kShape == Shape::kSmooth || Act::kShape == Shape::kSmoothRectified;
 
@@ -60,14 +46,14 @@ class Pipeline {
   static constexpr bool kSmooth = kIsSmooth<Act>;
 
   struct Parameters : Math<Lanes> {
-    V a, b;
+    V a, b, c;
   };
 
  public:
   FA_INLINE Pipeline(Features features, const Scalars<S>& scalars)
       : features_(features),
         scalars_(scalars),
-        m_{{}, Lanes::splat(scalars.a), Lanes::splat(scalars.b)} {}
+        m_{{}, Lanes::splat(scalars.a), Lanes::splat(scalars.b), Lanes::splat(scalars.c)} {}
 
   template <Pass kPass>
   FA_INLINE void run(Io& io) const {
@@ -76,7 +62,7 @@ class Pipeline {
     } else if constexpr (kPass == Pass::kBackward) {
       backward(io);
     } else {
-      second(io);
+      double_backward(io);
     }
   }
 
@@ -89,7 +75,7 @@ class Pipeline {
     } else if constexpr (kShape == Shape::kLeaky) {
       if (has(kWithPositive)) io.store_mask(kPositive, active_bits(y));
     }
-    FA_EACH(i) y[i] = Act::value(m_, y[i]);
+    FA_EACH(i) y[i] = Act::value(parameters(io, i), y[i]);
     if (has(kWithGain)) scale(y, scalars_.gain);
     if (has(kWithGate)) multiply(y, load_gate(io));
     if (has(kWithClamp)) {
@@ -125,35 +111,35 @@ class Pipeline {
       through_operands(io, grad);
     }
     if (has(kWithPassed)) keep_only(grad, io.load_mask(kPassed));
-    if (has(kWantSums)) io.accumulate(0, grad);
+    if (Act::kLearned < 2 && has(kWantSums)) io.accumulate(0, grad);
     if (has(kWithNorm)) through_norm(io, grad);
     if (has(kWantInput)) io.store(kOutput, grad);
   }
 
   // Differentiates one of backward's results. `both` is the product of the two gradients.
-  FA_INLINE void second(Io& io) const {
+  FA_INLINE void double_backward(Io& io) const {
     Values upstream = io.load(kUpstream), both = io.load(kGrad);
     if (has(kWithGain)) scale(upstream, scalars_.gain);
     multiply(both, upstream);
-    if (has(kOfGate)) return second_of_gate(io, upstream, both);
-    second_of_input(io, upstream, both);
+    if (has(kOfGate)) return double_backward_of_gate(io, upstream, both);
+    double_backward_of_input(io, upstream, both);
   }
 
-  // Of grad * slope(z) * gate.
-  FA_INLINE void second_of_input(Io& io, Values& upstream, Values& both) const {
+  // Of grad * derivative(z) * gate.
+  FA_INLINE void double_backward_of_input(Io& io, Values& upstream, Values& both) const {
     const Values z = io.load(kInput);
-    Values slope, curvature;
+    Values derivative, second;
     if constexpr (Act::kFromOutput != FromOutput::kNever) {
       if (has(kFromOutput)) {
-        FA_EACH(i) slope[i] = Act::slope_at_output(m_, z[i]);
-        FA_EACH(i) curvature[i] = Act::curvature_at_output(m_, z[i]);
+        FA_EACH(i) derivative[i] = Act::derivative_at_output(m_, z[i]);
+        FA_EACH(i) second[i] = Act::second_derivative_at_output(m_, z[i]);
       }
     }
     if constexpr (kSmooth) {
       if (Act::kFromOutput == FromOutput::kNever || !has(kFromOutput)) {
         FA_EACH(i) {
-          slope[i] = Act::slope(m_, z[i]);
-          curvature[i] = Act::curvature(m_, z[i]);
+          derivative[i] = Act::derivative(m_, z[i]);
+          second[i] = Act::second_derivative(m_, z[i]);
         }
       }
     }
@@ -162,37 +148,45 @@ class Pipeline {
       Values crossed = both;
       multiply(upstream, gate);
       multiply(both, gate);
-      if (has(kWithSigmoidGate)) FA_EACH(i) crossed[i] *= Sigmoid::slope_at_output(m_, gate[i]);
-      if (has(kWantGate)) io.store(kGradGate, through_activation(z, slope, crossed));
+      if (has(kWithSigmoidGate))
+        FA_EACH(i) crossed[i] *= Sigmoid::derivative_at_output(m_, gate[i]);
+      if (has(kWantGate)) io.store(kGradGate, through_activation(z, derivative, crossed));
     }
-    if (has(kWantGrad)) io.store(kGradGrad, through_activation(z, slope, upstream));
+    if (has(kWantGrad)) io.store(kGradGrad, through_activation(z, derivative, upstream));
     if (has(kWantInput))
-      io.store(kOutput, kSmooth ? through_activation(z, curvature, both) : Values{});
+      io.store(kOutput, kSmooth ? through_activation(z, second, both) : Values{});
   }
 
-  // Of grad * act(z), times the gate's slope if that is a sigmoid.
-  FA_INLINE void second_of_gate(Io& io, Values& upstream, Values& both) const {
+  // Of grad * act(z), times the gate's derivative if that is a sigmoid.
+  FA_INLINE void double_backward_of_gate(Io& io, Values& upstream, Values& both) const {
     const Values z = io.load(kInput);
-    Values value, slope;
+    Values value, derivative;
     FA_EACH(i) {
       value[i] = Act::value(m_, z[i]);
-      if constexpr (kSmooth) slope[i] = Act::slope(m_, z[i]);
+      if constexpr (kSmooth) derivative[i] = Act::derivative(m_, z[i]);
     }
     multiply(upstream, value);
     if (has(kWithSigmoidGate)) {
       const Values gate = load_gate(io);
       FA_EACH(i) {
-        upstream[i] *= Sigmoid::slope_at_output(m_, gate[i]);
-        both[i] *= Sigmoid::slope_at_output(m_, gate[i]);
-        value[i] *= both[i] * Sigmoid::curvature_at_output(m_, gate[i]);
+        upstream[i] *= Sigmoid::derivative_at_output(m_, gate[i]);
+        both[i] *= Sigmoid::derivative_at_output(m_, gate[i]);
+        value[i] *= both[i] * Sigmoid::second_derivative_at_output(m_, gate[i]);
       }
       if (has(kWantGate)) io.store(kGradGate, value);
     }
     if (has(kWantGrad)) io.store(kGradGrad, upstream);
-    if (has(kWantInput)) io.store(kOutput, through_activation(z, slope, both));
+    if (has(kWantInput)) io.store(kOutput, through_activation(z, derivative, both));
   }
 
   FA_INLINE bool has(Features any) const { return (kPossible & any) && (features_ & any); }
+
+  FA_INLINE Parameters parameters(Io& io, int vector) const {
+    Parameters m = m_;
+    if constexpr (Act::kLearned > 0) m.a = io.table(kLearnedA, vector);
+    if constexpr (Act::kLearned > 1) m.b = io.table(kLearnedB, vector);
+    return m;
+  }
 
   static FA_INLINE void scale(Values& values, S factor) { FA_EACH(i) values[i] *= factor; }
   static FA_INLINE void add(Values& values, const Values& to) { FA_EACH(i) values[i] += to[i]; }
@@ -243,7 +237,7 @@ class Pipeline {
     return gate;
   }
 
-  // Each `through_` function takes `grad` one step back: the first three to z, the last to input.
+  // Each `through_` function takes `grad` one step back.
 
   FA_INLINE void through_masks(Io& io, Values& grad) const {
     if (has(kWithGain)) scale(grad, scalars_.gain);
@@ -258,31 +252,57 @@ class Pipeline {
   FA_INLINE void through_output(Io& io, Values& grad) const {
     if constexpr (Act::kFromOutput != FromOutput::kNever) {
       const Values y = io.load(kInput);
-      FA_EACH(i) grad[i] *= Act::slope_at_output(m_, y[i]);
+      FA_EACH(i) grad[i] *= Act::derivative_at_output(m_, y[i]);
     }
   }
 
   FA_INLINE void through_operands(Io& io, Values& grad) const {
     const Values z = pre_activation(io);
-    Values slope;
+    if constexpr (Act::kLearned > 0) return through_learned(io, z, grad);
+    Values derivative;
     if (has(kWithGate | kWithClamp)) {
       // Side by side, so that they share an exponential and nothing of it stays in registers.
       Values y;
       FA_EACH(i) {
-        if constexpr (kSmooth) slope[i] = Act::slope(m_, z[i]);
+        if constexpr (kSmooth) derivative[i] = Act::derivative(m_, z[i]);
         y[i] = Act::value(m_, z[i]) * scalars_.gain;
       }
       through_clamp_and_gate(io, y, grad);
     } else if constexpr (kSmooth) {
-      FA_EACH(i) slope[i] = Act::slope(m_, z[i]);
+      FA_EACH(i) derivative[i] = Act::derivative(m_, z[i]);
     }
     if (has(kWithGain)) scale(grad, scalars_.gain);
-    grad = through_activation(z, slope, grad);
+    grad = through_activation(z, derivative, grad);
   }
 
-  // Only a smooth activation has a `slope`.
-  FA_INLINE Values through_activation(const Values& z, const Values& slope, Values grad) const {
-    if constexpr (kSmooth) multiply(grad, slope);
+  // Sum 1 is a's gradient. Sum 0 is b's if there is one, and the bias's as usual if not.
+  FA_INLINE void through_learned(Io& io, const Values& z, Values& grad) const {
+    if (has(kWithGate | kWithClamp)) {
+      Values y;
+      FA_EACH(i) y[i] = Act::value(parameters(io, i), z[i]) * scalars_.gain;
+      through_clamp_and_gate(io, y, grad);
+    }
+    if (has(kWithGain)) scale(grad, scalars_.gain);
+    Values of_a, of_b;
+    FA_EACH(i) {
+      const Parameters m = parameters(io, i);
+      of_a[i] = Act::gradient_of_a(m, z[i], grad[i]);
+      if constexpr (Act::kLearned > 1) of_b[i] = Act::gradient_of_b(m, z[i], grad[i]);
+      grad[i] *= Act::derivative(m, z[i]);
+    }
+    if (!has(kWantSums)) return;
+    const auto accumulate = [&](int which, Values& terms) FA_LAMBDA {
+      if (has(kWithPassed)) keep_only(terms, io.load_mask(kPassed));
+      io.accumulate(which, terms);
+    };
+    accumulate(1, of_a);
+    if constexpr (Act::kLearned > 1) accumulate(0, of_b);
+  }
+
+  // Only a smooth activation has a `derivative`.
+  FA_INLINE Values through_activation(const Values& z, const Values& derivative,
+                                      Values grad) const {
+    if constexpr (kSmooth) multiply(grad, derivative);
     if constexpr (kShape == Shape::kFlat) {
       FA_EACH(i) grad[i] = V{};
     } else if constexpr (kShape == Shape::kLeaky) {
@@ -303,14 +323,15 @@ class Pipeline {
     if (has(kWantGate)) {
       Values grad_gate;
       FA_EACH(i) grad_gate[i] = grad[i] * y[i];
-      if (has(kWithSigmoidGate)) FA_EACH(i) grad_gate[i] *= Sigmoid::slope_at_output(m_, gate[i]);
+      if (has(kWithSigmoidGate))
+        FA_EACH(i) grad_gate[i] *= Sigmoid::derivative_at_output(m_, gate[i]);
       if (has(kWithPassed)) keep_only(grad_gate, io.load_mask(kPassed));
       io.store(kGradGate, grad_gate);
     }
     multiply(grad, gate);
   }
 
-  // The batch's own mean and variance add a line in the input to the gradient: see channels.h.
+  // The batch's own mean and variance add a term that is linear in the input: see channels.h.
   FA_INLINE void through_norm(Io& io, Values& grad) const {
     if (has(kWantResidual)) io.store(kGradResidual, grad);
     const Values x = centered(io);
@@ -321,7 +342,7 @@ class Pipeline {
     }
     if (has(kThroughStatistics)) {
       FA_EACH(i) {
-        const V line = m_.fma(x[i], io.table(kGradTilt, i), io.table(kGradShift, i));
+        const V line = m_.fma(x[i], io.table(kGradLinear, i), io.table(kGradConstant, i));
         grad[i] = m_.fma(grad[i], io.table(kScale, i), line);
       }
     } else if (has(kWantInput)) {

@@ -17,6 +17,8 @@ struct Format<float> {
   static constexpr int kExponentBias = 127;
   static constexpr float kLn2High = 0.693359375f;  // Short, so that multiples of it are exact.
   static constexpr float kLn2Low = -2.12194440e-4f;
+  static constexpr float kPiHigh = 3.140625f, kPiMiddle = 9.67502593994140625e-4f;
+  static constexpr float kPiLow = 1.509957990978376432e-7f;
   static constexpr float kGaussianReach = 13.27f;  // exp(-x^2 / 2) is 2^-kExponentBias there.
 };
 
@@ -26,9 +28,12 @@ struct Format<double> {
   static constexpr int kExponentBias = 1023;
   static constexpr double kLn2High = 0.693145751953125;
   static constexpr double kLn2Low = 1.42860682030941723212e-6;
+  static constexpr double kPiHigh = 3.141592502593994140625, kPiMiddle = 1.5099578831723192707e-7;
+  static constexpr double kPiLow = 1.0780605716316238106e-14;
   static constexpr double kGaussianReach = 37.66;
 };
 
+constexpr double kPi = 3.14159265358979323846;
 constexpr double kLog2E = 1.44269504088896340736;
 
 // `Lanes` supplies the scalar S, the vector V and the few operations that C++ has no operator for.
@@ -89,28 +94,47 @@ struct Math : Lanes {
     }
   }
 
+  // Of x = 2^n m, from n and an m in [1, 2).
+  static FA_INLINE V log(V n, V m) {
+    const V s = divide(m - S(1), m + S(1));
+    const V log_m = fma(s, s * s * horner(atanh_polynomial(S()), s * s), s + s);
+    return fma(n, constant(1 / kLog2E), log_m);
+  }
+
   static FA_INLINE V sigmoid(V x) {
     const V e = exp(-abs(x));
     return divide(x < S(0) ? e : constant(1), e + S(1));
   }
 
-  // The slope of x * sigmoid(t), where `lever` is x * dt/dx.
-  static FA_INLINE V self_gated_slope(V t, V lever) {
+  // (x sigmoid(t))' = s + x t' s (1 - s), where s = sigmoid(t).
+  static FA_INLINE V self_gated_derivative(V t, V x_dt) {
     const V e = exp(-abs(t));
     const V r = divide(constant(1), e + S(1));
-    return fma(lever, e * r, t < S(0) ? e : constant(1)) * r;
+    return fma(x_dt, e * r, t < S(0) ? e : constant(1)) * r;
   }
 
-  // Its curvature, where `lever` is x (dt/dx)^2 and has t's sign, and `base` is d2(x t)/dx2.
-  static FA_INLINE V self_gated_curvature(V t, V lever, V base) {
+  // (x sigmoid(t))'' = s (1 - s) ((x t)'' + x t'^2 (1 - 2 s)). x must have t's sign.
+  static FA_INLINE V self_gated_second_derivative(V t, V x_dt_squared, V d2_xt) {
     const V e = exp(-abs(t));
     const V r = divide(constant(1), e + S(1));
-    return fma(abs(lever), (e - S(1)) * r, base) * (e * r) * r;
+    return fma(abs(x_dt_squared), (e - S(1)) * r, d2_xt) * (e * r) * r;
   }
 
-  static FA_INLINE V tanh(V x) {
-    const V e = expm1(abs(x) * S(-2));
+  // tanh(rate x), for rate > 0.
+  static FA_INLINE V tanh(V x, V rate) {
+    const V e = expm1(abs(x) * (rate * S(-2)));
     return Lanes::copysign(divide(e, e + S(2)), x);
+  }
+
+  static FA_INLINE V sin_squared(V x) {
+    const V s = small_sin(modulo_pi(x));
+    return s * s;
+  }
+
+  // sin(2 u) = 2 sin(u) sin(pi / 2 - |u|)
+  static FA_INLINE V sin_of_twice(V x) {
+    const V u = modulo_pi(x);
+    return small_sin(u) * small_sin(constant(kPi / 2) - abs(u)) * S(2);
   }
 
   // The square's own rounding outweighs that of log(2), so one step of reduction is enough.
@@ -160,6 +184,18 @@ struct Math : Lanes {
   // Scaling in two steps reaches the subnormals, and the floor makes the scale exactly 0.
   static FA_INLINE Reduced reduce_with_headroom(V x) {
     return reduce<kHeadroom>(at_least(x, constant(-(kExponentBias + kHeadroom) / kLog2E)));
+  }
+
+  // Within about pi / 2 of 0. The limits only matter once x is too coarse to have a phase.
+  static FA_INLINE V modulo_pi(V x) {
+    const V n = fma(x, constant(1 / kPi), constant(kRounder)) - kRounder;
+    const V high = fma(n, constant(-Format<S>::kPiHigh), x);
+    const V u = fma(n, constant(-Format<S>::kPiLow), fma(n, constant(-Format<S>::kPiMiddle), high));
+    return at_most(at_least(u, constant(-1.6)), constant(1.6));
+  }
+
+  static FA_INLINE V small_sin(V u) {
+    return fma(u * (u * u), horner(sine_polynomial(S()), u * u), u);
   }
 
   static FA_INLINE V within_reach(V x) {

@@ -29,7 +29,7 @@ at::Tensor repeat(const at::Tensor& one_value) {
 
 }  // namespace
 
-Queue current_queue(at::Device device) {
+Stream current_stream(at::Device device) {
   if (device.is_cpu()) return {};
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   return {device.index(), stream.native_handle()};
@@ -88,13 +88,13 @@ void Call::bind_written(Slot slot, const at::Tensor& tensor) {
   place(slot, copies_back_.back().second, true);
 }
 
-void Call::bind_bias(const at::Tensor& given) {
+void Call::bind_table(Table table, const at::Tensor& given) {
   at::Tensor tensor = conformed(given, launch.box.channels).contiguous();
   const at::ScalarType wide_type = torch_dtype(wide(launch.dtype));
   if (tensor.scalar_type() != torch_dtype(launch.dtype) && tensor.scalar_type() != wide_type) {
     tensor = tensor.to(wide_type);
   }
-  launch.tables[kBias] = per_channel(tensor);
+  launch.tables[table] = per_channel(tensor);
   held_.push_back(std::move(tensor));
 }
 
@@ -109,7 +109,7 @@ void Call::start() {
   for (int slot = 0; slot < kFirstWritten; ++slot) {
     if (strides_[slot]) launch.operands[slot].strides = &*strides_[slot];
   }
-  kernels_.run(launch, current_queue(layout_.options().device()));
+  kernels_.run(launch, current_stream(layout_.options().device()));
   for (const auto& [tensor, result] : copies_back_) tensor.copy_(result);
 }
 
@@ -119,7 +119,7 @@ PartialSums Call::run() {
     if (layout_.size() > 0) start();
     return {};
   }
-  const int64_t channels = launch.box.channels;
+  const int64_t channels = launch.box.samples * launch.box.channels;
   const at::TensorOptions options = layout_.options().dtype(torch_dtype(launch.sum_dtype()));
   at::Tensor sums;
   Partials shape;
@@ -132,10 +132,30 @@ PartialSums Call::run() {
     start();
   }
   if (shape.per_channel() > kMostPartials) {
-    sums = sums.view({count, shape.groups, channels, shape.pieces}).sum({1, 3}).view(-1);
+    sums = sums.view({-1, shape.groups, launch.box.channels, shape.pieces}).sum({1, 3}).view(-1);
     shape = {};
   }
-  return {sums, {sums.const_data_ptr(), launch.sum_dtype(), count, shape}};
+  return {sums, {sums.const_data_ptr(), launch.sum_dtype(), count, shape, launch.box.channels}};
+}
+
+PartialSums Call::added_up(PartialSums partial) const {
+  if (partial.sums.shape.per_channel() == 1) return partial;
+  const int64_t channels = launch.box.samples * launch.box.channels;
+  const at::Tensor totals = allocate(partial.sums.count * channels, partial.memory.options());
+  add_up(partial, per_channel(totals),
+         partial.sums.count > 1 ? per_channel(totals, channels, 1) : PerChannel());
+  return {
+      totals,
+      {totals.const_data_ptr(), partial.sums.dtype, partial.sums.count, {}, launch.box.channels}};
+}
+
+void Call::add_up(const PartialSums& partial, PerChannel first, PerChannel second) const {
+  ChannelLaunch totals;
+  totals.channels = launch.box.samples * launch.box.channels;
+  totals.sums = partial.sums;
+  totals.grad_bias = first;
+  totals.grad_weight = second;
+  kernels_.run(totals, current_stream(layout_.options().device()));
 }
 
 }  // namespace fused_act

@@ -8,7 +8,7 @@
 namespace fused_act {
 
 // The device's current stream. The caller makes the device current.
-Queue current_queue(at::Device device);
+Stream current_stream(at::Device device);
 
 // `row` of a tensor that holds rows of `channels` elements; nothing for an undefined tensor.
 PerChannel per_channel(const at::Tensor& tensor, int64_t channels = 0, int64_t row = 0);
@@ -31,21 +31,24 @@ class Call {
   void write(Slot slot, const at::Tensor& tensor) {
     if (tensor.defined()) bind_written(slot, tensor);
   }
-  void bias(const at::Tensor& tensor) {
-    if (tensor.defined()) bind_bias(tensor);
+  void table(Table table, const at::Tensor& tensor) {
+    if (tensor.defined()) bind_table(table, tensor);
   }
   void mask(Mask mask, const at::Tensor& tensor) {
     if (tensor.defined()) bind_mask(mask, tensor);
   }
 
   PartialSums run();
+  // What `run` returned, as one sum for each channel.
+  PartialSums added_up(PartialSums partial) const;
+  void add_up(const PartialSums& partial, PerChannel first, PerChannel second = {}) const;
 
   Launch launch;
 
  private:
   void bind_read(Slot slot, const at::Tensor& tensor);
   void bind_written(Slot slot, const at::Tensor& tensor);
-  void bind_bias(const at::Tensor& tensor);
+  void bind_table(Table table, const at::Tensor& tensor);
   void bind_mask(Mask mask, const at::Tensor& tensor);
   void start();
   bool place(Slot slot, const at::Tensor& tensor, bool written);

@@ -2,10 +2,10 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include "activation_gradient.h"
 #include "masked_gradient.h"
 #include "plain.h"
 #include "seed.h"
-#include "slope_gradient.h"
 
 namespace fused_act {
 namespace {
@@ -14,16 +14,6 @@ namespace {
 std::vector<at::Tensor> halves(const at::Tensor& whole, int64_t dim) {
   const int64_t length = whole.size(dim) / 2;
   return whole.split_with_sizes({length, length}, dim);
-}
-
-Features choose_saving(const Formula& formula, bool gated, bool skips, bool inplace) {
-  if (formula.is_piecewise_linear() && !gated) return formula.saving_masks();
-  const FromOutput rule = formula.traits().from_output;
-  const bool invertible = rule == FromOutput::kAlways ||
-                          (rule == FromOutput::kInPlaceIfPositiveA && inplace && formula.a > 0);
-  const bool ends_with_activation = !gated && !skips && formula.gain == 1 && !formula.clamp;
-  if (formula.dropout > 0) return kWithPassed;
-  return invertible && ends_with_activation ? kFromOutput : 0;
 }
 
 }  // namespace
@@ -37,7 +27,7 @@ Elementwise::Elementwise(const Kernels* kernels, const Formula& formula, const I
       skips_(inputs[kItsSkip].defined()) {
   if (inputs[kItsBias].defined()) bias_type_ = inputs[kItsBias].scalar_type();
   const bool gated = halves_dim || inputs[kItsGate].defined();
-  features_ = choose_saving(formula, gated, skips_, inplace) | (gated ? kWithGate : 0) |
+  features_ = formula.saving(gated, skips_, inplace) | (gated ? kWithGate : 0) |
               (inputs[kItsBias].defined() ? kWithBias : 0) |
               (inputs[kItsResidual].defined() ? kWithResidual : 0);
 }
@@ -52,20 +42,27 @@ Array Elementwise::split(Array tensors) const {
 }
 
 Launch Elementwise::launch(Features features) const {
-  const Box box = features_ & kWithBias ? layout_.box(formula_.bias_dim) : layout_.box();
+  const Box box = formula_.channel_dim < 0 ? layout_.box() : layout_.box(formula_.channel_dim);
   Launch launch = formula_.launch(layout_.dtype(), box);
   launch.features |= features;
   return launch;
 }
 
-Call Elementwise::forward_call(const Inputs& operands, Features features,
-                               const at::Tensor& output) const {
-  Call call(*kernels_, layout_, launch(features | (skips_ ? kWithSkip : 0)), Pass::kForward);
+// From the inputs or from what was saved, which have the same positions.
+void Elementwise::read_operands(Call& call, const at::Tensor* operands) const {
   call.read(kInput, operands[kMain]);
   call.read(kResidual, operands[kItsResidual]);
   call.read(kGate, operands[kItsGate]);
+  call.table(kBias, operands[kItsBias]);
+  call.table(kLearnedA, operands[kItsA]);
+  call.table(kLearnedB, operands[kItsB]);
+}
+
+Call Elementwise::forward_call(const Inputs& operands, Features features,
+                               const at::Tensor& output) const {
+  Call call(*kernels_, layout_, launch(features | (skips_ ? kWithSkip : 0)), Pass::kForward);
+  read_operands(call, operands.data());
   call.read(kSkip, operands[kItsSkip]);
-  call.bias(operands[kItsBias]);
   call.write(kOutput, output);
   return call;
 }
@@ -132,6 +129,8 @@ std::optional<Replay> replay_of(const Elementwise& operation) {
       {source(true, operand, E::kMain), source(features & kWithBias, operand, E::kItsBias),
        source(features & kWithGate && !operation.halves_dim_, operand, E::kItsGate),
        source(features & kWithResidual, operand, E::kItsResidual),
+       source(formula.traits().learned > 0, operand, E::kItsA),
+       source(formula.traits().learned > 1, operand, E::kItsB),
        source(operation.skips_, Source::kEdge, E::kItsSkip),
        source(drops, Source::kSaved, E::kItsPassed)},
       run};
@@ -152,15 +151,19 @@ Elementwise::Inputs Elementwise::backward(const at::Tensor& grad, const Saved& s
   return grads;
 }
 
-at::Tensor Elementwise::bias_gradient(const PartialSums& partial) const {
+at::Tensor Elementwise::bias_gradient(const Call& call, const PartialSums& partial) const {
   if (partial.sums.shape.per_channel() == 1) return partial.memory;
-  ChannelLaunch launch;
-  launch.channels = layout_.sizes()[formula_.bias_dim];
-  launch.sums = partial.sums;
-  at::Tensor gradient = allocate(launch.channels, layout_.options().dtype(bias_type_));
-  launch.grad_bias = per_channel(gradient);
-  kernels_->run(launch, current_queue(gradient.device()));
+  at::Tensor gradient = allocate(call.launch.box.channels, layout_.options().dtype(bias_type_));
+  call.add_up(partial, per_channel(gradient));
   return gradient;
+}
+
+// A pass of its own, for when two learned parameters take both of backward's sums.
+at::Tensor Elementwise::summed_for_bias(const at::Tensor& grad) const {
+  Call call(*kernels_, layout_, Formula().launch(layout_.dtype(), launch(0).box), Pass::kBackward);
+  call.launch.features = kFromMasks | kWantSums;
+  call.read(kGrad, grad);
+  return bias_gradient(call, call.run());
 }
 
 Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const Saved& saved,
@@ -172,43 +175,50 @@ Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const S
   const bool only_adds = formula_.traits().shape == Shape::kLinear &&
                          !(call.launch.features & ~(kFromMasks | kWithBias | kWithResidual));
 
+  const int learned = formula_.traits().learned;
+  const bool sums_bias_apart = wants[kItsBias] && learned == 2;
+  const bool sums = (wants[kItsBias] && !sums_bias_apart) || wants[kItsA] || wants[kItsB];
+
   Inputs grads, written;
   if (halves_dim_) {
     grads[kMain] = Layout(saved[kMain]).empty();
     written = split(grads);
   } else {
-    if (!only_adds && (wants[kMain] || wants[kItsResidual])) written[kMain] = layout_.empty();
+    if (!only_adds && (wants[kMain] || wants[kItsResidual] || sums_bias_apart))
+      written[kMain] = layout_.empty();
     if (wants[kItsGate]) written[kItsGate] = layout_.empty();
     grads = written;
     if (only_adds) grads[kMain] = grad;
   }
   call.launch.features |= (written[kMain].defined() ? kWantInput : 0) |
-                          (written[kItsGate].defined() ? kWantGate : 0) |
-                          (wants[kItsBias] ? kWantSums : 0);
+                          (written[kItsGate].defined() ? kWantGate : 0) | (sums ? kWantSums : 0);
   if (call.launch.features & (kWantInput | kWantGate | kWantSums)) {
-    call.read(kInput, operands[kMain]);
-    call.read(kResidual, operands[kItsResidual]);
-    call.read(kGate, operands[kItsGate]);
+    read_operands(call, operands.data());
     call.read(kGrad, grad);
-    call.bias(operands[kItsBias]);
     call.mask(kPassed, saved[kItsPassed]);
     call.mask(kPositive, saved[kItsPositive]);
     call.write(kOutput, written[kMain]);
     call.write(kGradGate, written[kItsGate]);
     // Once the masks or the output are saved, the bias and the residual no longer matter.
     if (!saves_operands()) call.launch.features &= ~(kWithBias | kWithResidual);
-    if (!(call.launch.features & (kWithBias | kWantSums)))
+    if (!(call.launch.features & (kWithBias | kWithLearned | kWantSums)))
       call.launch.box.channels = call.launch.box.inner = 1;
-    grads[kItsBias] = bias_gradient(call.run());
+    const PartialSums partial = call.run();
+    if (sums && learned == 0) grads[kItsBias] = bias_gradient(call, partial);
+    if (sums && learned > 0) {
+      const std::vector<at::Tensor> totals = halves(call.added_up(partial).memory, 0);
+      grads[learned == 2 ? kItsB : kItsBias] = totals[0];
+      grads[kItsA] = totals[1];
+    }
+    if (sums_bias_apart) grads[kItsBias] = summed_for_bias(written[kMain]);
   }
   if (wants[kItsResidual]) grads[kItsResidual] = grads[kMain];
-  if (!wants[kMain]) grads[kMain].reset();
-  return grads;
+  return only_wanted(std::move(grads), wants);
 }
 
-// The gradients of the activation's input and of the gate.
-Tensors<2> Elementwise::recorded_slopes(const at::Tensor& grad, const Saved& saved,
-                                        const Request<kInputs>& request) const {
+// The gradients of the activation's input and of the gate, then the terms of a's and of b's.
+Tensors<4> Elementwise::recorded_gradients(const at::Tensor& grad, const Saved& saved,
+                                           const Request<kInputs>& request) const {
   const bool records = kernels_can_record(grad, saved);
   const bool sums_unrounded = request.wants[kItsBias] && wide(layout_.dtype()) != layout_.dtype();
   const bool has_masks = features_ & kFromMasks && features_ & (kWithPassed | kWithPositive);
@@ -220,37 +230,37 @@ Tensors<2> Elementwise::recorded_slopes(const at::Tensor& grad, const Saved& sav
     return split(saved);
   }();
   const bool wants_gate = halves_dim_ || request.wants[kItsGate];
-  const bool has_second_pass =
-      features_ & kFromOutput || !(launch(features_).features & ~kSecondFeatures);
-  if (!records || !has_second_pass || sums_unrounded) {
-    const KernelSlope alone(kernels_, formula_, features_);
+  const bool has_double_backward =
+      features_ & kFromOutput || !(launch(features_).features & ~kDoubleBackwardFeatures);
+  if (!records || !has_double_backward || sums_unrounded) {
+    const KernelDerivative alone(kernels_, formula_, features_);
     return plain::backward(formula_, features_, layout_, grad, operands, request.anchor, wants_gate,
-                           records ? &alone : nullptr);
+                           records && !formula_.traits().learned ? &alone : nullptr);
   }
-  const auto slope = [&](bool wanted, Features which) {
-    return !wanted ? at::Tensor()
-                   : SlopeGradient::apply(kernels_, formula_, (features_ & kFromOutput) | which,
-                                          layout_, {operands[kMain], operands[kItsGate], grad});
+  const auto derivative = [&](bool wanted, Features which) {
+    return !wanted
+               ? at::Tensor()
+               : ActivationGradient::apply(kernels_, formula_, (features_ & kFromOutput) | which,
+                                           layout_, {operands[kMain], operands[kItsGate], grad});
   };
   const auto& wants = request.wants;
-  return {slope(wants[kMain] || wants[kItsBias] || wants[kItsResidual], 0),
-          slope(wants_gate, kOfGate)};
+  return {derivative(wants[kMain] || wants[kItsBias] || wants[kItsResidual], 0),
+          derivative(wants_gate, kOfGate)};
 }
 
 Elementwise::Inputs Elementwise::recorded_backward(const at::Tensor& grad, const Saved& saved,
                                                    const Request<kInputs>& request) const {
-  const auto [grad_sum, grad_gate] = recorded_slopes(grad, saved, request);
+  const auto [grad_sum, grad_gate, a_terms, b_terms] = recorded_gradients(grad, saved, request);
   if (halves_dim_) return {at::cat({grad_gate, grad_sum}, *halves_dim_)};
-  Inputs grads = {grad_sum, at::Tensor(), grad_gate, grad_sum};
-  if (request.wants[kItsBias]) {
-    at::DimVector others;
-    for (int64_t dim = 0; dim < grad.dim(); ++dim) {
-      if (dim != formula_.bias_dim) others.push_back(dim);
-    }
-    grads[kItsBias] = others.empty() ? grad_sum : grad_sum.sum(others);
+  Inputs grads = only_wanted<kInputs>({grad_sum, grad_sum, grad_gate, grad_sum, a_terms, b_terms},
+                                      request.wants);
+  at::DimVector others;
+  for (int64_t dim = 0; dim < grad.dim(); ++dim) {
+    if (dim != formula_.channel_dim) others.push_back(dim);
   }
-  for (size_t i = 0; i < kInputs; ++i) {
-    if (!request.wants[i]) grads[i].reset();
+  for (const size_t i : {kItsBias, kItsA, kItsB}) {
+    if (grads[i].defined())
+      grads[i] = (others.empty() ? grads[i] : grads[i].sum(others)).reshape(-1);
   }
   return grads;
 }

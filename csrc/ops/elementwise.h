@@ -12,7 +12,7 @@ class Elementwise {
   static constexpr auto kName = "FusedAct";
   // What is saved has the inputs' positions, up to the skip, and then the masks. The output stands
   // at kMain.
-  enum : size_t { kMain, kItsBias, kItsGate, kItsResidual, kItsSkip, kInputs };
+  enum : size_t { kMain, kItsBias, kItsGate, kItsResidual, kItsA, kItsB, kItsSkip, kInputs };
   enum : size_t { kItsPassed = kItsSkip, kItsPositive, kSaved };
   using Inputs = Tensors<kInputs>;
   using Saved = Tensors<kSaved>;
@@ -39,11 +39,13 @@ class Elementwise {
   Array split(Array tensors) const;
   Launch launch(Features features) const;
   Call forward_call(const Inputs& operands, Features features, const at::Tensor& output) const;
-  at::Tensor bias_gradient(const PartialSums& partial) const;
+  void read_operands(Call& call, const at::Tensor* operands) const;
+  at::Tensor bias_gradient(const Call& call, const PartialSums& partial) const;
+  at::Tensor summed_for_bias(const at::Tensor& grad) const;
   Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
                            const Request<kInputs>& request) const;
-  Tensors<2> recorded_slopes(const at::Tensor& grad, const Saved& saved,
-                             const Request<kInputs>& request) const;
+  Tensors<4> recorded_gradients(const at::Tensor& grad, const Saved& saved,
+                                const Request<kInputs>& request) const;
 
   const Kernels* kernels_;
   Formula formula_;

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string_view>
 
-#include "../math/activations.h"
 #include "../kernel/launch.h"
+#include "../math/activations.h"
 
 namespace fused_act {
 
@@ -15,20 +15,28 @@ struct ActivationTraits {
   const char* name;
   Shape shape;
   FromOutput from_output;
+  bool is_common;
+  int learned;
 };
 
 template <class... Members>
 constexpr std::array<ActivationTraits, sizeof...(Members)> traits_of(ActivationList<Members...>) {
-  return {{{Members::kName, Members::kShape, Members::kFromOutput}...}};
+  return {{{Members::kName, Members::kShape, Members::kFromOutput, Members::kIsCommon,
+            Members::kLearned}...}};
 }
 
 inline constexpr auto kActivationTraits = traits_of(Activations());
 
-struct Formula {
+// An activation with its parameters. Learned ones are tensors, and are not here.
+struct BoundActivation {
   int activation = 0;
-  double a = 0;
-  double b = 0;
-  int64_t bias_dim = -1;
+  double a = 0, b = 0, c = 0;
+  const char* name = "identity";  // Of its record in Python.
+};
+
+struct Formula : BoundActivation {
+  // Of the bias and the learned parameters. Negative if one value serves every element.
+  int64_t channel_dim = -1;
   double gain = 1;
   std::optional<double> clamp;
   double dropout = 0;
@@ -50,7 +58,8 @@ struct Formula {
   // Those that the scalars imply.
   Features features() const {
     return (gain != 1 ? kWithGain : 0) | (clamp ? kWithClamp : 0) |
-           (dropout > 0 ? kWithDropout : 0) | (sigmoid_gate ? kWithSigmoidGate : 0);
+           (dropout > 0 ? kWithDropout : 0) | (sigmoid_gate ? kWithSigmoidGate : 0) |
+           (traits().learned ? kWithLearned : 0);
   }
 
   // A launch with the scalars and their features filled in.
@@ -59,7 +68,8 @@ struct Formula {
     launch.dtype = dtype;
     launch.box = box;
     launch.activation = activation;
-    launch.scalars = {a, b, gain, clamp.value_or(0), dropout < 1 ? 1 / (1 - dropout) : 0};
+    launch.is_common = traits().is_common;
+    launch.scalars = {a, b, c, gain, clamp.value_or(0), dropout < 1 ? 1 / (1 - dropout) : 0};
     launch.drop_below = uint32_t(dropout * 65536 + 0.5);
     launch.features = features();
     return launch;
@@ -71,6 +81,18 @@ struct Formula {
     const bool zeroes = shape == Shape::kRectified || clamp || dropout > 0;
     return kFromMasks | (zeroes && shape != Shape::kFlat ? kWithPassed : 0) |
            (shape == Shape::kLeaky ? kWithPositive : 0);
+  }
+
+  // What a chain keeps for backward. Without kFromMasks or kFromOutput, that is its operands.
+  Features saving(bool gated, bool skips, bool inplace) const {
+    if (is_piecewise_linear() && !gated) return saving_masks();
+    const FromOutput rule = traits().from_output;
+    const bool invertible = rule == FromOutput::kAlways ||
+                            (rule == FromOutput::kIfAIsOne && a == 1) ||
+                            (rule == FromOutput::kInPlaceIfPositiveA && inplace && a > 0);
+    const bool ends_with_activation = !gated && !skips && gain == 1 && !clamp;
+    if (dropout > 0) return kWithPassed;
+    return invertible && ends_with_activation ? kFromOutput : 0;
   }
 };
 

@@ -29,6 +29,14 @@ struct Request {
   Edge anchor;
 };
 
+template <size_t N>
+Tensors<N> only_wanted(Tensors<N> grads, const std::array<bool, N>& wants) {
+  for (size_t i = 0; i < N; ++i) {
+    if (!wants[i]) grads[i].reset();
+  }
+  return grads;
+}
+
 // Gives a fresh tensor the history of `anchor`.
 inline at::Tensor attached(at::Tensor tensor, const Edge& anchor) {
   if (anchor.is_valid()) torch::autograd::impl::set_gradient_edge(tensor, anchor);

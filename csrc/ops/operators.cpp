@@ -13,13 +13,13 @@ using OptionalTensor = std::optional<at::Tensor>;
 
 Formula checked_formula(const at::Tensor& tensor, int64_t kernel, double a, double b, double gain,
                         std::optional<double> clamp, std::optional<int64_t> bias_dim) {
-  const Formula formula = {int(kernel), a, b, bias_dim.value_or(0), gain, clamp};
+  const Formula formula = {{int(kernel), a, b}, bias_dim.value_or(-1), gain, clamp};
   const Shape shape = formula.traits().shape;
   TORCH_CHECK(shape == Shape::kRectified || shape == Shape::kLeaky, formula.traits().name,
               " does not save masks");
   TORCH_CHECK(kernel_dtype(tensor.scalar_type()), "there is no kernel for ", tensor.scalar_type());
   TORCH_CHECK_INDEX(!bias_dim || (*bias_dim >= 0 && *bias_dim < tensor.dim()), "bias_dim ",
-                    formula.bias_dim, " is out of range");
+                    formula.channel_dim, " is out of range");
   return formula;
 }
 

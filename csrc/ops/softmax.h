@@ -1,4 +1,4 @@
-// Softmax as a differentiable operation.
+// Softmax, log-softmax or softmin as a differentiable operation.
 #pragma once
 
 #include <c10/util/strides.h>
@@ -8,6 +8,9 @@
 
 namespace fused_act {
 
+// In the order of fused_act._core.softmax.
+enum class SoftmaxForm { kSoftmax, kLogSoftmax, kSoftmin };
+
 class SoftmaxOperation {
  public:
   static constexpr auto kName = "FusedSoftmax";
@@ -15,8 +18,9 @@ class SoftmaxOperation {
   static constexpr size_t kSaved = 1;
 
   // The output's type is the input's or, if the kernels can widen, its wide form.
-  SoftmaxOperation(const Kernels& kernels, int64_t dim, DType input_dtype, DType dtype)
-      : kernels_(kernels), dim_(dim), input_dtype_(input_dtype), dtype_(dtype) {}
+  SoftmaxOperation(const Kernels& kernels, SoftmaxForm form, int64_t dim, DType input_dtype,
+                   DType dtype)
+      : kernels_(kernels), form_(form), dim_(dim), input_dtype_(input_dtype), dtype_(dtype) {}
 
   at::Tensor forward(const Tensors<1>& inputs, Tensors<1>* saved, const at::Tensor&) const {
     at::Tensor output = run(Pass::kForward, inputs[0], {});
@@ -31,7 +35,10 @@ class SoftmaxOperation {
     if (intact && output.device() == grad.device() && kernels_can_differentiate(grad, saved)) {
       return {run(Pass::kBackward, output, grad)};
     }
-    return {at::_softmax_backward_data(grad, output, dim_, output.scalar_type())};
+    if (form_ == SoftmaxForm::kLogSoftmax)
+      return {at::_log_softmax_backward_data(grad, output, dim_, output.scalar_type())};
+    const at::Tensor result = at::_softmax_backward_data(grad, output, dim_, output.scalar_type());
+    return {form_ == SoftmaxForm::kSoftmin ? -result : result};
   }
 
  private:
@@ -48,6 +55,8 @@ class SoftmaxOperation {
     launch.pass = pass;
     launch.dtype = dtype_;
     launch.input_dtype = input_dtype_;
+    launch.logarithm = form_ == SoftmaxForm::kLogSoftmax;
+    launch.sign = form_ == SoftmaxForm::kSoftmin ? -1 : 1;
     launch.length = sizes.empty() ? 1 : sizes[dim_];
     launch.outer = c10::multiply_integers(sizes.slice(0, dim_));
     launch.inner = input.numel() / (launch.outer * launch.length);
@@ -62,23 +71,24 @@ class SoftmaxOperation {
       workspace = allocate(bytes, input.options().dtype(at::kByte));
       launch.workspace = workspace.mutable_data_ptr();
     }
-    kernels_.run(launch, current_queue(input.device()));
+    kernels_.run(launch, current_stream(input.device()));
     return output;
   }
 
   const Kernels& kernels_;
+  SoftmaxForm form_;
   int64_t dim_;
   DType input_dtype_, dtype_;
 };
 
-inline at::Tensor apply_softmax(const Kernels& kernels, at::Tensor input, int64_t dim,
-                                bool widens) {
+inline at::Tensor apply_softmax(const Kernels& kernels, SoftmaxForm form, at::Tensor input,
+                                int64_t dim, bool widens) {
   const auto dtype_of = [](const at::Tensor& tensor) {
     return *kernel_dtype(tensor.scalar_type());
   };
   const DType dtype = widens ? wide(dtype_of(input)) : dtype_of(input);
   if (widens && !kernels.widens_softmax()) input = input.to(torch_dtype(dtype));
-  return run_recorded(SoftmaxOperation(kernels, dim, dtype_of(input), dtype), {input});
+  return run_recorded(SoftmaxOperation(kernels, form, dim, dtype_of(input), dtype), {input});
 }
 
 }  // namespace fused_act

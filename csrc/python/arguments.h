@@ -15,6 +15,7 @@
 namespace fused_act {
 
 // `with torch.device(...)` and `set_default_device` are modes too, but only affect factories.
+// The monitor's is told of our calls.
 inline bool is_watched_by_a_mode() {
   using Modes = at::impl::PythonTorchFunctionTLS;
   if (!at::impl::torch_function_mode_enabled()) return false;
@@ -22,12 +23,14 @@ inline bool is_watched_by_a_mode() {
       py::object(py::module_::import("torch.utils._device").attr("DeviceContext")).release();
   for (int64_t i = 0; i < Modes::stack_len(); ++i) {
     PyObject* mode = Modes::get_stack_at(i)->ptr(getPyInterpreter());
-    if (!py::type::handle_of(mode).is(device_mode)) return true;
+    if (!py::type::handle_of(mode).is(device_mode) && !py::hasattr(mode, "fused_act_monitor"))
+      return true;
   }
   return false;
 }
 
-// From each activation's name to its position in `Activations`. fused_act._core.extension fills it.
+// From the name of each record to its functor's position in `Activations`, and that name again.
+// fused_act._core.extension fills it.
 inline py::handle kernel_ids;
 
 template <size_t N>
@@ -47,21 +50,21 @@ class Arguments {
   bool require(bool condition) { return accepted_ = accepted_ && condition; }
 
   // Undefined for None.
-  at::Tensor ordinary_tensor(py::handle value) {
+  at::Tensor eager_tensor(py::handle value) {
     if (value.is_none() || !require(THPVariable_CheckExact(value.ptr()))) return {};
     const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-    return require(is_ordinary(tensor)) ? tensor : at::Tensor();
+    return require(is_eager(tensor)) ? tensor : at::Tensor();
   }
 
   at::Tensor input(py::handle value) {
-    at::Tensor tensor = ordinary_tensor(value);
+    at::Tensor tensor = eager_tensor(value);
     require(tensor.defined() && kernel_dtype(tensor.scalar_type()));
     return tensor;
   }
 
   // An optional operand with the input's shape, dtype and device.
   at::Tensor like(const at::Tensor& input, py::handle value) {
-    at::Tensor tensor = ordinary_tensor(value);
+    at::Tensor tensor = eager_tensor(value);
     if (tensor.defined()) {
       require(tensor.sizes() == input.sizes() && tensor.dtype() == input.dtype() &&
               tensor.device() == input.device());
@@ -71,7 +74,7 @@ class Arguments {
 
   // An optional operand with one element for each index of the input along `dim`.
   at::Tensor along(const at::Tensor& input, int64_t dim, py::handle value) {
-    at::Tensor tensor = ordinary_tensor(value);
+    at::Tensor tensor = eager_tensor(value);
     if (tensor.defined()) {
       require(dim < input.dim() && tensor.dim() == 1 && tensor.size(0) == input.size(dim) &&
               kernel_dtype(tensor.scalar_type()) && tensor.device() == input.device());
@@ -101,12 +104,24 @@ class Arguments {
     return py::bool_(py::reinterpret_borrow<py::object>(value));
   }
 
-  // From a fused_act._core.activations.Activation.
-  Formula formula(py::handle activation) {
-    const auto [name, a, b] = tuple_items<3>(activation);
-    PyObject* id = PyDict_GetItem(kernel_ids.ptr(), name.ptr());
-    TORCH_CHECK_VALUE(id, "unknown activation");
-    return {int(PyLong_AsLong(id)), number(a), number(b)};
+  // From a fused_act._core.activation.Activation. Learned parameters go to `learned`.
+  Formula formula(py::handle activation, at::Tensor* learned = nullptr) {
+    const auto fields = tuple_items<4>(activation);
+    PyObject* known = PyDict_GetItem(kernel_ids.ptr(), fields[0].ptr());
+    TORCH_CHECK_VALUE(known, "unknown activation");
+    const auto [id, name] = tuple_items<2>(known);
+    Formula formula = {{int(PyLong_AsLong(id.ptr()))}};
+    formula.name = PyUnicode_AsUTF8(name.ptr());
+    if (const int count = formula.traits().learned) {
+      for (int i = 0; i < count && require(learned); ++i) learned[i] = input(fields[1 + i]);
+      return formula;
+    }
+    formula.a = number(fields[1]);
+    formula.b = number(fields[2]);
+    formula.c = number(fields[3]);
+    // Of CELU with a negative alpha. The kernels' exponential takes no positive argument.
+    require(formula.c >= 0);
+    return formula;
   }
 
   const Kernels* kernels(py::handle backend, const at::Tensor& input) {

@@ -7,13 +7,13 @@
 #include "../cpu/kernels.h"
 #include "../cuda/kernels.h"
 #include "../kernel/gpu_tiling.h"
-#include "../ops/batch_norm.h"
-#include "../ops/elementwise.h"
-#include "../ops/seed.h"
-#include "../ops/slope_gradient.h"
-#include "../ops/softmax.h"
 #include "../math/philox.h"
 #include "../math/polynomials.h"
+#include "../ops/activation_gradient.h"
+#include "../ops/elementwise.h"
+#include "../ops/norm.h"
+#include "../ops/seed.h"
+#include "../ops/softmax.h"
 #include "arguments.h"
 #include "fastcall.h"
 #include "replay.h"
@@ -47,8 +47,8 @@ void read_chain(Arguments& arguments, handle chain, Formula& formula, Elementwis
   const auto field = tuple_items<kSkip + 1>(chain);
   const at::Tensor& x = inputs[Elementwise::kMain];
   if (!field[kBias].is_none()) {
-    formula.bias_dim = arguments.dim(x, field[kBiasDim]);
-    inputs[Elementwise::kItsBias] = arguments.along(x, formula.bias_dim, field[kBias]);
+    formula.channel_dim = arguments.dim(x, field[kBiasDim]);
+    inputs[Elementwise::kItsBias] = arguments.along(x, formula.channel_dim, field[kBias]);
   }
   inputs[Elementwise::kItsResidual] = arguments.like(x, field[kResidual]);
   inputs[Elementwise::kItsGate] = arguments.like(x, field[kGate]);
@@ -61,13 +61,27 @@ void read_chain(Arguments& arguments, handle chain, Formula& formula, Elementwis
   formula.sigmoid_gate = arguments.flag(field[kSigmoid]);
 }
 
+// They lie along dimension 1, like any bias. A single value serves every element.
+void place_learned(Arguments& arguments, Formula& formula, const Elementwise::Inputs& inputs) {
+  const at::Tensor& x = inputs[Elementwise::kMain];
+  const bool has_bias = inputs[Elementwise::kItsBias].defined();
+  if (!has_bias && inputs[Elementwise::kItsA].numel() != 1) formula.channel_dim = 1;
+  const int64_t dim = formula.channel_dim;
+  for (const at::Tensor& values : {inputs[Elementwise::kItsA], inputs[Elementwise::kItsB]}) {
+    if (!values.defined()) continue;
+    arguments.require(dim < x.dim() && values.dim() == 1 && values.device() == x.device() &&
+                      values.size(0) == (dim < 0 ? 1 : x.size(dim)) && (dim == 1 || dim < 0));
+  }
+}
+
 py::object activate(handle backend, handle activation, handle input, handle inplace, handle chain) {
   Arguments arguments;
   Elementwise::Inputs inputs = {arguments.input(input)};
   if (!arguments.accepted()) return py::none();
   const at::Tensor& x = inputs[Elementwise::kMain];
-  Formula formula = arguments.formula(activation);
+  Formula formula = arguments.formula(activation, &inputs[Elementwise::kItsA]);
   if (!chain.is_none()) read_chain(arguments, chain, formula, inputs);
+  if (formula.traits().learned && arguments.accepted()) place_learned(arguments, formula, inputs);
   const bool overwrite = arguments.flag(inplace);
   const Kernels* kernels = arguments.kernels_or_plain(backend, x);
   if (arguments.torch_is_sooner(backend, kernels, x) && is_alone(formula, inputs))
@@ -90,38 +104,64 @@ py::object glu(handle backend, handle activation, handle input, handle given_dim
   return serve(arguments, [&] { return apply_to_halves(kernels, formula, x, dim); });
 }
 
-py::object softmax(handle backend, handle input, handle given_dim, handle widened) {
+py::object softmax(handle backend, handle form, handle input, handle given_dim, handle widened) {
   Arguments arguments;
   const at::Tensor x = arguments.input(input);
   const bool widens = arguments.flag(widened);
   const int64_t dim = arguments.dim(x, given_dim);
   const Kernels* kernels = arguments.kernels(backend, x);
   if (arguments.torch_is_sooner(backend, kernels, x)) return left_to_torch();
-  return serve(arguments, [&] { return apply_softmax(*kernels, x, dim, widens); });
+  const auto its_form = SoftmaxForm(PyLong_AsLong(form.ptr()));
+  return serve(arguments, [&] { return apply_softmax(*kernels, its_form, x, dim, widens); });
 }
 
-py::object normalize(handle backend, handle activation, handle input, handle running_mean,
-                     handle running_var, handle weight, handle bias, handle training,
-                     handle momentum, handle eps, handle residual) {
+// A norm's parameter or statistic.
+at::Tensor norm_table(Arguments& arguments, const at::Tensor& x, handle value) {
+  at::Tensor tensor = arguments.along(x, 1, value);
+  if (!tensor.defined()) return tensor;
+  arguments.require(tensor.dtype() == x.dtype() ||
+                    (x.itemsize() == 2 && tensor.dtype() == at::kFloat));
+  return tensor;
+}
+
+py::object group_norm_act(handle backend, handle activation, handle input, handle groups,
+                          handle weight, handle bias, handle eps) {
+  Arguments arguments;
+  const at::Tensor x = arguments.input(input);
+  if (!arguments.require(arguments.accepted() && x.dim() >= 2 && x.numel() > 0 &&
+                         PyLong_CheckExact(groups.ptr())))
+    return py::none();
+  const Formula formula = arguments.formula(activation);
+  const NormSettings settings = {true, 0, arguments.number(eps), groups.cast<int64_t>()};
+  arguments.require(settings.groups > 0 && x.size(1) % settings.groups == 0 &&
+                    x.numel() > settings.groups);
+  // Each sample must be one stretch of memory.
+  arguments.require(x.size(0) == 1 || Layout(x).strides()[0] == x.numel() / x.size(0));
+  const at::Tensor scale = norm_table(arguments, x, weight), shift = norm_table(arguments, x, bias);
+  const Kernels* kernels = arguments.kernels_or_plain(backend, x);
+  return serve(arguments,
+               [&] { return norm_act(kernels, formula, settings, x, {}, {}, scale, shift, {}); });
+}
+
+py::object batch_norm_act(handle backend, handle activation, handle input, handle running_mean,
+                          handle running_var, handle weight, handle bias, handle training,
+                          handle momentum, handle eps, handle residual) {
   Arguments arguments;
   const at::Tensor x = arguments.input(input);
   if (!arguments.require(arguments.accepted() && x.dim() >= 2)) return py::none();
   const Formula formula = arguments.formula(activation);
   const NormSettings settings = {arguments.flag(training), arguments.number(momentum),
                                  arguments.number(eps)};
-  const auto by_channel = [&](handle value, bool updated) {
-    at::Tensor tensor = arguments.along(x, 1, value);
-    if (!tensor.defined()) return tensor;
-    arguments.require(tensor.dtype() == x.dtype() ||
-                      (x.itemsize() == 2 && tensor.dtype() == at::kFloat));
-    if (updated) {
+  const auto statistic = [&](handle value) {
+    at::Tensor tensor = norm_table(arguments, x, value);
+    if (tensor.defined()) {
       arguments.require(!tensor.requires_grad() && !tensor.is_neg() && !tensor._is_zerotensor() &&
                         (tensor.stride(0) > 0 || !settings.training));
     }
     return tensor;
   };
-  const at::Tensor mean = by_channel(running_mean, true), variance = by_channel(running_var, true);
-  const at::Tensor scale = by_channel(weight, false), shift = by_channel(bias, false);
+  const at::Tensor mean = statistic(running_mean), variance = statistic(running_var);
+  const at::Tensor scale = norm_table(arguments, x, weight), shift = norm_table(arguments, x, bias);
   const at::Tensor added = arguments.like(x, residual);
   arguments.require(mean.defined() == variance.defined());
   arguments.require(settings.training
@@ -129,7 +169,7 @@ py::object normalize(handle backend, handle activation, handle input, handle run
                         : settings.eps >= 0 && mean.defined());
   const Kernels* kernels = arguments.kernels_or_plain(backend, x);
   return serve(arguments, [&] {
-    return batch_norm_act(kernels, formula, settings, x, mean, variance, scale, shift, added);
+    return norm_act(kernels, formula, settings, x, mean, variance, scale, shift, added);
   });
 }
 
@@ -159,13 +199,21 @@ at::Tensor planned_backward(
   return operation.backward(grad, saved, {{true}, node ? node->next_edge(0) : Edge()})[0];
 }
 
-py::object all_ordinary(PythonArguments values) {
+// Whether a chain keeps its tensors for backward, and not just bits or its output.
+py::object saves_operands(handle activation, handle gated, handle has_tail) {
   Arguments arguments;
-  for (const handle value : values) arguments.ordinary_tensor(value);
+  const Formula formula = arguments.formula(activation);
+  const Features saving = formula.saving(arguments.flag(gated), arguments.flag(has_tail), false);
+  return py::bool_(!(saving & (kFromMasks | kFromOutput)));
+}
+
+py::object all_eager(PythonArguments values) {
+  Arguments arguments;
+  for (const handle value : values) arguments.eager_tensor(value);
   return py::bool_(arguments.accepted());
 }
 
-// Whether nothing but its one Python object can reach this ordinary tensor's memory, and a write
+// Whether nothing but its one Python object can reach this eager tensor's memory, and a write
 // to it would be allowed.
 py::object is_unshared(handle value) {
   Arguments arguments;
@@ -195,6 +243,7 @@ py::dict polynomials() {
         py::cast(std::vector<double>(std::begin(polynomial.terms), std::end(polynomial.terms))));
   };
   return py::dict(py::arg("expm1") = terms(expm1_polynomial(S())),
+                  py::arg("sine") = terms(sine_polynomial(S())),
                   py::arg("atanh") = terms(atanh_polynomial(S())),
                   py::arg("gaussian") = terms(gaussian_polynomial(S())),
                   py::arg("normal_tail") = terms(normal_tail_polynomial(S())));
@@ -211,7 +260,7 @@ void export_constants(py::module_& m) {
   FA_EXPORT(WithPassed), FA_EXPORT(WithPositive), FA_EXPORT(FromMasks), FA_EXPORT(FromOutput);
   FA_EXPORT(WantInput), FA_EXPORT(WantResidual), FA_EXPORT(WantGate), FA_EXPORT(WantSums);
   FA_EXPORT(ThroughStatistics), FA_EXPORT(OfGate), FA_EXPORT(WantGrad);
-  FA_EXPORT(WithSkip), FA_EXPORT(KeptFromMask);
+  FA_EXPORT(WithSkip), FA_EXPORT(KeptFromMask), FA_EXPORT(WithLearned);
 #undef FA_EXPORT
   m.attr("FEATURES") = features;
   m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();
@@ -226,23 +275,29 @@ void export_constants(py::module_& m) {
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  static PyMethodDef fast_methods[] = {
-      fast_method<activate>("activate"),        fast_method<glu>("glu"),
-      fast_method<softmax>("softmax"),          fast_method<normalize>("batch_norm_act"),
-      fast_method<all_ordinary>("is_ordinary"), fast_method<is_unshared>("is_unshared"),
-      fast_method<is_small>("is_small"),        {}};
+  static PyMethodDef fast_methods[] = {fast_method<activate>("activate"),
+                                       fast_method<glu>("glu"),
+                                       fast_method<softmax>("softmax"),
+                                       fast_method<batch_norm_act>("batch_norm_act"),
+                                       fast_method<group_norm_act>("group_norm_act"),
+                                       fast_method<saves_operands>("saves_operands"),
+                                       fast_method<all_eager>("is_eager"),
+                                       fast_method<is_unshared>("is_unshared"),
+                                       fast_method<is_small>("is_small"),
+                                       {}};
   if (PyModule_AddFunctions(m.ptr(), fast_methods) != 0) throw py::error_already_set();
   m.attr("KERNEL_IDS") = kernel_ids = py::dict().release();
   m.def("plan", torch::wrap_pybind_function(plan));
   py::class_<Elementwise>(m, "Elementwise")
       .def("forward", torch::wrap_pybind_function_no_gil(planned_forward))
       .def("backward", torch::wrap_pybind_function_no_gil(planned_backward));
-  py::class_<KernelSlope>(m, "KernelSlope")
-      .def("through_slope", &KernelSlope::through_slope, py::call_guard<py::gil_scoped_release>())
-      .def("second", &KernelSlope::second, py::call_guard<py::gil_scoped_release>());
+  py::class_<KernelDerivative>(m, "KernelDerivative")
+      .def("backward", &KernelDerivative::backward, py::call_guard<py::gil_scoped_release>())
+      .def("double_backward", &KernelDerivative::double_backward,
+           py::call_guard<py::gil_scoped_release>());
 
   m.def("masks_saved", [](int activation, bool clamps) {
-    Formula formula = {activation};
+    Formula formula = {{activation}};
     if (clamps) formula.clamp = 0;
     return std::pair<bool, bool>(formula.saving_masks() & kWithPassed,
                                  formula.saving_masks() & kWithPositive);

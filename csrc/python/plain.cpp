@@ -4,12 +4,13 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "../ops/slope_gradient.h"
+#include "../ops/activation_gradient.h"
 
 namespace fused_act::plain {
 namespace {
 
-constexpr auto kElementwise = "fused_act._torch.plain", kNorm = "fused_act._torch.plain_norm";
+constexpr auto kElementwise = "fused_act._torch.plain", kNorm = "fused_act._torch.plain_norm",
+               kGroupNorm = "fused_act._torch.plain_group_norm";
 
 template <size_t N = 0, class... Arguments>
 Tensors<N> call(const char* module, const char* name, const Formula& f, Features features,
@@ -19,7 +20,7 @@ Tensors<N> call(const char* module, const char* name, const Formula& f, Features
   const char* source = features & kFromMasks    ? "masks"
                        : features & kFromOutput ? "output"
                                                 : "operands";
-  const py::object formula = plain.attr("Formula")(f.traits().name, f.a, f.b, f.bias_dim, f.gain,
+  const py::object formula = plain.attr("Formula")(f.name, f.a, f.b, f.c, f.channel_dim, f.gain,
                                                    f.clamp, f.dropout, f.sigmoid_gate, source);
   Tensors<N> results;
   try {
@@ -43,8 +44,9 @@ std::function<at::Tensor(at::Tensor)> attach_to(const Edge& anchor) {
 
 // A copy, which Python may keep. Without a gate, a piecewise-linear activation's kernels read
 // masks.
-std::optional<KernelSlope> if_smooth(const Formula& formula, const KernelSlope* slope) {
-  return slope && !formula.is_piecewise_linear() ? std::optional(*slope) : std::nullopt;
+std::optional<KernelDerivative> if_smooth(const Formula& formula,
+                                          const KernelDerivative* derivative) {
+  return derivative && !formula.is_piecewise_linear() ? std::optional(*derivative) : std::nullopt;
 }
 
 }  // namespace
@@ -54,39 +56,49 @@ void forward(const Formula& formula, Features features, at::TensorList inputs,
   call(kElementwise, "forward", formula, features, inputs.vec(), output, masks.vec());
 }
 
-Tensors<2> backward(const Formula& formula, Features features, const Layout& layout,
+Tensors<4> backward(const Formula& formula, Features features, const Layout& layout,
                     const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
-                    bool wants_gate, const KernelSlope* slope) {
-  return call<2>(kElementwise, "backward", formula, features, layout.strides(), attach_to(anchor),
-                 grad, saved.vec(), wants_gate, if_smooth(formula, slope));
+                    bool wants_gate, const KernelDerivative* derivative) {
+  return call<4>(kElementwise, "backward", formula, features, layout.strides(), attach_to(anchor),
+                 grad, saved.vec(), wants_gate, if_smooth(formula, derivative));
 }
 
-Tensors<3> second_backward(const Formula& formula, Features features, const at::Tensor& upstream,
+Tensors<3> double_backward(const Formula& formula, Features features, const at::Tensor& upstream,
                            at::TensorList saved, std::array<bool, 3> wants) {
-  return call<3>(kElementwise, "second_backward", formula, features, bool(features & kOfGate),
+  return call<3>(kElementwise, "double_backward", formula, features, bool(features & kOfGate),
                  upstream, saved.vec(), wants);
 }
 
 void norm_forward(const Formula& formula, Features features, NormSettings settings,
                   at::TensorList inputs, at::TensorList running, const at::Tensor& output,
                   const at::Tensor& statistics, at::TensorList masks) {
+  if (settings.groups > 0) {
+    call(kGroupNorm, "forward", formula, features, settings.groups, settings.eps, inputs.vec(),
+         output, statistics);
+    return;
+  }
   call(kNorm, "forward", formula, features, settings.training, settings.momentum, settings.eps,
        inputs.vec(), running.vec(), output, statistics, masks.vec());
 }
 
 Tensors<4> norm_backward(const Formula& formula, Features features, NormSettings settings,
                          const Layout& layout, const at::Tensor& grad, at::TensorList saved,
-                         const Edge& anchor, const KernelSlope* slope) {
+                         const Edge& anchor, const KernelDerivative* derivative) {
+  if (settings.groups > 0) {
+    return call<4>(kGroupNorm, "backward", formula, features, settings.groups, settings.eps, grad,
+                   saved.vec(), if_smooth(formula, derivative));
+  }
   return call<4>(kNorm, "backward", formula, features, settings.training, settings.eps,
-                 layout.strides(), attach_to(anchor), grad, saved.vec(), if_smooth(formula, slope));
+                 layout.strides(), attach_to(anchor), grad, saved.vec(),
+                 if_smooth(formula, derivative));
 }
 
 Tensors<4> recorded_norm_backward(const Formula& formula, Features features, NormSettings settings,
                                   const Layout& layout, const at::Tensor& grad,
-                                  at::TensorList saved, const KernelSlope* slope,
+                                  at::TensorList saved, const KernelDerivative* derivative,
                                   const std::function<Tensors<4>()>& unrecorded) {
   return call<4>(kNorm, "recorded_backward", formula, features, settings.eps, layout.strides(),
-                 grad, saved.vec(), if_smooth(formula, slope), unrecorded);
+                 grad, saved.vec(), if_smooth(formula, derivative), unrecorded);
 }
 
 }  // namespace fused_act::plain

@@ -27,9 +27,9 @@ int64_t operand_layouts(const Launch& launch) {
   return layouts;
 }
 
-void start_elementwise(const Launch& launch, const Plan& plan, Queue queue) {
+void start_elementwise(const Launch& launch, const Plan& plan, Stream stream) {
   const int warps = std::min(8, kTurns * size_of(launch.dtype) / 2);
-  TritonLaunch call("elementwise", warps, queue);
+  TritonLaunch call("elementwise", warps, stream);
   for (const Operand& operand : launch.operands) call.pointer(operand.data, launch.dtype);
   for (const PerChannel& table : launch.tables) call.pointer(table.data, table.dtype);
   for (const uint8_t* mask : launch.masks) call.pointer(mask, at::kByte);
@@ -37,20 +37,22 @@ void start_elementwise(const Launch& launch, const Plan& plan, Queue queue) {
   call.pointer(launch.seed.generator_offset, at::kLong);
   call.pointer(launch.partials, launch.sum_dtype());
   const Scalars<double>& s = launch.scalars;
-  call.reals({s.a, s.b, s.gain, s.clamp, s.keep_scale});
+  call.reals({s.a, s.b, s.c, s.gain, s.clamp, s.keep_scale});
   for (const Operand& operand : launch.operands) call.integers({operand.gap});
   call.integers({int64_t(launch.seed.value), launch.drop_below, launch.tables[kCenter].stride});
   const GpuTiling& tiling = plan.tiling;
   call.integers({plan.first_tile, tiling.width, tiling.tile_rows, tiling.tile_columns,
                  tiling.steps_per_row, plan.whole_rows, plan.last_row_width});
-  for (const Divisor& divisor : {plan.column_tiles, plan.inner, plan.channels, plan.row}) {
+  for (const Divisor& divisor :
+       {plan.column_tiles, plan.row_tiles, plan.inner, plan.channels, plan.row}) {
     call.integers({divisor.value, packed(divisor)});
   }
-  call.integers({plan.partials, plan.pieces});
-  call.constants({launch.activation, int(kActivationTraits[launch.activation].shape),
-                  int(launch.pass), launch.features, operand_layouts(launch),
-                  int(form_of(launch, plan)), launch.sum_count() > 0 && sums_by_plane(launch.box),
-                  size_of(launch.dtype), kTurns});
+  call.integers({plan.partials, plan.pieces, launch.box.size});
+  call.constants({launch.activation, /*MORE=*/0, int(kActivationTraits[launch.activation].shape),
+                  launch.box.samples > 1, int(launch.pass), launch.features,
+                  operand_layouts(launch), int(form_of(launch, plan)),
+                  launch.sum_count() > 0 && sums_by_plane(launch.box), size_of(launch.dtype),
+                  kTurns});
   call.start(plan.tiles());
 }
 
@@ -84,21 +86,27 @@ class TritonKernels final : public Kernels {
     return tile_partials(launch.box, tile_for_gpu(launch, cut_));
   }
 
-  void run(const Launch& launch, Queue queue) const override {
-    each_plan(launch, cut_, [&](const Plan& plan) { start_elementwise(launch, plan, queue); });
+  void run(const Launch& launch, Stream stream) const override {
+    each_plan(launch, cut_, [&](const Plan& plan) { start_elementwise(launch, plan, stream); });
   }
 
-  void run(const ChannelLaunch& n, Queue queue) const override {
-    TritonLaunch call("channels", 8, queue);
+  void run(const ChannelLaunch& n, Stream stream) const override {
+    TritonLaunch call(n.group > 0 ? "groups" : "channels", n.group > 0 ? 1 : 8, stream);
     call.pointer(n.sums.data, n.sums.dtype);
     for (const PerChannel& values :
          {n.statistics[0], n.pivot, n.running_mean, n.running_var, n.weight, n.bias, n.grad_bias,
-          n.grad_weight, n.grad_tilt, n.grad_shift}) {
+          n.grad_weight, n.grad_linear, n.grad_constant}) {
       call.pointer(values.data, values.dtype);
     }
     call.reals({n.count, n.momentum, n.eps});
     call.integers({n.pivot.stride, n.running_mean.stride, n.running_var.stride, n.weight.stride,
-                   n.bias.stride, n.channels, n.sums.shape.per_channel(), n.sums.shape.pieces});
+                   n.bias.stride, n.channels});
+    if (n.group > 0) {
+      call.integers({n.group, n.parameters});
+      call.constants({int(n.step), 16 * channels_at_once_});
+      return call.start(n.channels / n.group);
+    }
+    call.integers({n.sums.channels, n.sums.shape.per_channel(), n.sums.shape.pieces});
     call.constants({int(n.step), channels_at_once_});
     call.start(ceil_div<int64_t>(n.channels, channels_at_once_));
   }
@@ -108,25 +116,25 @@ class TritonKernels final : public Kernels {
     return shares == 1 ? 0 : 2 * launch.outer * launch.inner * shares * size_of(wide(launch.dtype));
   }
 
-  void run(const SoftmaxLaunch& launch, Queue queue) const override {
+  void run(const SoftmaxLaunch& launch, Stream stream) const override {
     const SoftmaxPlan planned = plan(launch);
     const int64_t lines = launch.outer * launch.inner;
     const bool forward = launch.pass == Pass::kForward, as_rows = launch.inner == 1;
     const auto run_stage = [&](Stage stage) {
-      TritonLaunch call("softmax", std::max(4, int(planned.lines * planned.chunk / 1024)), queue);
+      TritonLaunch call("softmax", std::max(4, int(planned.lines * planned.chunk / 1024)), stream);
       call.pointer(launch.input, forward ? launch.input_dtype : launch.dtype);
       call.pointer(launch.grad, launch.dtype);
       call.pointer(launch.output, forward ? launch.dtype : launch.input_dtype);
       call.pointer(launch.workspace, wide(launch.dtype));
       call.integers({lines, launch.length, launch.inner, planned.shares, planned.rounds});
-      call.constants({int(stage), as_rows, planned.rounds > 1,
+      call.constants({launch.logarithm, launch.sign, int(stage), as_rows, planned.rounds > 1,
                       (as_rows ? launch.length : launch.inner) % 8 ? 1 : 8, planned.lines,
                       planned.chunk});
       call.start(ceil_div(lines, planned.lines) * planned.shares);
     };
     if (planned.shares == 1) return run_stage(Stage::kWhole);
     run_stage(Stage::kSummarise);
-    TritonLaunch merge("merge_summaries", 1, queue);
+    TritonLaunch merge("merge_summaries", 1, stream);
     merge.pointer(launch.workspace, wide(launch.dtype));
     merge.integers({planned.shares});
     merge.start(lines);

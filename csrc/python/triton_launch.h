@@ -19,10 +19,10 @@ namespace fused_act {
 class TritonLaunch {
  public:
   // `kernel` names a function of fused_act/_triton/launchers.py. Its arguments follow, in order.
-  TritonLaunch(const char* kernel, int warps, Queue queue)
-      : kernel_(kernel), warps_(warps), queue_(queue), key_(kernel) {
+  TritonLaunch(const char* kernel, int warps, Stream stream)
+      : kernel_(kernel), warps_(warps), stream_(stream), key_(kernel) {
     specialise(warps);
-    specialise(queue.device);
+    specialise(stream.device);
   }
 
   void pointer(const void* data, at::ScalarType type) {
@@ -52,7 +52,7 @@ class TritonLaunch {
       static const py::handle stream_keyword = py::str("stream").release();
       const py::object run = found->second[py::make_tuple(programs, 1, 1)];
       py::dict keywords;
-      keywords[stream_keyword] = reinterpret_cast<uintptr_t>(queue_.stream);
+      keywords[stream_keyword] = reinterpret_cast<uintptr_t>(stream_.handle);
       PyObject* result = PyObject_Call(run.ptr(), values(false).ptr(), keywords.ptr());
       if (!result) throw py::error_already_set();
       Py_DECREF(result);
@@ -86,7 +86,7 @@ class TritonLaunch {
     if (argument.kind == Argument::kInteger || !as_tensor) return py::int_(argument.bits);
     // Only the address and the type count: see `_start` in launchers.py.
     const auto device =
-        queue_.device < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, queue_.device);
+        stream_.device < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, stream_.device);
     return py::cast(at::for_blob(reinterpret_cast<void*>(argument.bits), {1})
                         .options(at::TensorOptions(argument.type).device(device))
                         .target_device(device)
@@ -95,7 +95,7 @@ class TritonLaunch {
 
   const char* kernel_;
   int warps_;
-  Queue queue_;
+  Stream stream_;
   std::string key_;  // All that Triton specialises on.
   c10::SmallVector<Argument, 64> arguments_;
 };

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .. import functional
 from .._core import extension
-from .._core.activations import NAMED
 from .._core.backends import CPP, NAMES, TRITON, backend
 from .._core.chain import Chain
 from .._core.extension import native
+from .._core.records import NAMED
 from .._core.routing import activate
 
 

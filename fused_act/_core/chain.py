@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from .activation import Activation
+from .records import RECORDS
+
 
 class Fusion(TypedDict, total=False):
     """The keywords of `skip + dropout(clamp(gain * act(input + bias + residual) * gate))`."""
@@ -97,6 +100,25 @@ def check(input: Tensor, chain: Chain, inplace: bool = False) -> None:
                 f"inplace=True cannot write the {promoted} result of {name} to a "
                 f"{input.dtype} input"
             )
+
+
+def check_learned(input: Tensor, activation: Activation) -> None:
+    parameters = dict(zip(RECORDS[activation.name].signature, activation[1:], strict=False))
+    if is_symbolic(input, *parameters.values()) or torch.jit.is_tracing():
+        return
+    channels = input.size(1) if input.dim() > 1 else 1
+    for name, values in parameters.items():
+        if not isinstance(values, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(values).__name__}")
+        if values.device != input.device:
+            raise RuntimeError(f"{name} is on {values.device}, but input is on {input.device}")
+        if values.dim() > 1 or values.numel() not in (1, channels):
+            raise RuntimeError(
+                f"{name} must have one value, or one for each of the input's {channels} channels; "
+                f"got shape {tuple(values.shape)}"
+            )
+        if not input.is_floating_point():
+            raise RuntimeError(f"{name} needs a floating-point input, got {input.dtype}")
 
 
 def is_symbolic(*values: Any) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from .activations import ROWS
+from .activation import Activation
+from .records import RECORDS
 
 
 def _load() -> tuple[Any, str]:
@@ -26,14 +27,24 @@ def _load() -> tuple[Any, str]:
 
 native, _cause = _load()
 
-KERNEL_IDS = {name: list(native.KERNELS).index(row.kernel) for name, row in ROWS.items() if native}
+KERNEL_IDS = {
+    name: list(native.KERNELS).index(each.kernel) for name, each in RECORDS.items() if native
+}
 if native:
-    native.KERNEL_IDS.update(KERNEL_IDS)
+    native.KERNEL_IDS.update({name: (position, name) for name, position in KERNEL_IDS.items()})
 
 problem = _cause and (
     f"fused_act's extension is unavailable: {_cause}. Rebuild it from the fused_act checkout with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
 )
+
+
+def saves_operands(activation: Activation, gated: bool, goes_on: bool) -> bool:
+    """Whether a fused call keeps its operands for backward, and not just bits or its output.
+
+    `goes_on` says that the activation is not the chain's last step.
+    """
+    return native is None or native.saves_operands(activation, gated, goes_on)
 
 
 @functools.cache

@@ -25,6 +25,10 @@ class _Children(dict[str, Any]):
                 vars(module)[store] = shared
         super().__setitem__(name, module)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that pickles do not name this class."""
+        return dict, (), None, None, iter(self.items())
+
 
 def _of_the_norm(name: str) -> Any:
     def write(self: Any, value: Any) -> None:
@@ -80,3 +84,4 @@ class NormHolder(nn.Module):
             settings = (name for name, each in vars(NormHolder).items() if type(each) is property)
             vars(norm).update({name: vars(self).pop(name) for name in (*settings, *_STORES)})
             self._hold(norm)
+        vars(self)["_modules"] = _Children(self._modules)

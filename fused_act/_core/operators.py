@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from .._torch import masks, reference
-from .activations import ROWS, Activation
+from . import internals
+from .activation import Activation
 from .chain import Chain
 from .extension import KERNEL_IDS, native
+from .records import RECORDS
 
 _FEWEST_ELEMENTS = 1 << 15
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -28,7 +30,7 @@ def serves(activation: Activation, input: Tensor, chain: Chain) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
 
     has_tail = chain.gate is not None or chain.skip is not None or chain.drop_probability > 0
-    if ROWS[activation.name].active is None or has_tail:
+    if RECORDS[activation.name].active is None or has_tail:
         return False
     tensors = [tensor for tensor in (input, chain.bias, chain.residual) if tensor is not None]
     return (
@@ -37,13 +39,13 @@ def serves(activation: Activation, input: Tensor, chain: Chain) -> bool:
         and (chain.residual is None or chain.residual.dtype == input.dtype)
         and torch.is_grad_enabled()
         and any(tensor.requires_grad for tensor in tensors)
-        and not torch._C._are_functorch_transforms_active()
+        and not internals.is_transforming()
         and guard_or_false(input.numel() >= _FEWEST_ELEMENTS)
     )
 
 
 def activate(activation: Activation, input: Tensor, chain: Chain, inplace: bool = False) -> Tensor:
-    name, a, b = activation
+    name, a, b, _ = activation
     residual = None if chain.residual is None else chain.residual.expand_as(input)
     bias_dim = None if chain.bias is None else chain.bias_dim % input.dim()
     formula = (KERNEL_IDS[name], a, b, chain.gain, chain.clamp, bias_dim)

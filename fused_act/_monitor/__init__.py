@@ -1,6 +1,11 @@
-"""Finds dead units, saturation and vanishing gradients."""
+"""Finds non-finite and exploding values, dead units, saturation and vanishing gradients.
 
-from .report import LayerHealth, Report
+watching    sees each activation, with the help of `progress`, `functions` and `fused`
+statistics  keeps a call site's recent past on its device
+verdicts    reads those, and makes a `report`, which `plot` draws
+"""
+
+from .report import Report
 from .watching import Monitor, monitor
 
-__all__ = ["LayerHealth", "Monitor", "Report", "monitor"]
+__all__ = ["Monitor", "Report", "monitor"]

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._core.activations import NAMED, Activation
+from .._core.activation import Activation
 from .._core.backends import backend
 from .._core.chain import Chain
+from .._core.records import NAMED
 from .._core.routing import activate
 
 
@@ -16,7 +17,7 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def tail_of(chain: Chain) -> Chain:
-    return chain._replace(bias=None, residual=None)
+    return chain._replace(bias=None, residual=None, skip=None)
 
 
 @torch.no_grad()
@@ -26,7 +27,7 @@ def activation_output(activation: Activation, input: Tensor, chain: Chain) -> Te
 
 
 @torch.no_grad()
-def tail_slope(activated: Tensor, chain: Chain, random_state: Tensor | None) -> Tensor:
+def tail_derivative(activated: Tensor, chain: Chain, random_state: Tensor | None) -> Tensor:
     """The derivative of the chain's output by the activation's.
 
     Dropout's mask is drawn again from `random_state`, by default the present one, which is kept.
@@ -35,13 +36,13 @@ def tail_slope(activated: Tensor, chain: Chain, random_state: Tensor | None) -> 
     present = generator.get_state()
     generator.set_state(present if random_state is None else random_state)
     with backend("auto"):
-        slope = activate(
+        derivative = activate(
             NAMED["identity"], torch.ones_like(activated), False, tail._replace(clamp=None)
         )
         generator.set_state(present)
         if tail.clamp is None:
-            return slope
+            return derivative
         unclamped = activate(
             NAMED["identity"], activated, False, tail._replace(clamp=None, dropout=0.0)
         )
-    return slope * (unclamped.abs() <= tail.clamp)
+    return derivative * (unclamped.abs() <= tail.clamp)

@@ -1,16 +1,19 @@
-"""Draws a report by depth."""
+"""Draws a report by depth, and its history by step."""
 
 import math
 from os import PathLike
 from typing import Any
 
 from .report import Report
+from .statistics import Statistics
+from .verdicts import history
 
 _HEALTHY, _UNWELL, _FLAT = "#3b6ea5", "#c8442f", "#b9c2cc"
 
 
-def plot(report: Report, path: str | PathLike[str] | None) -> Any:
+def plot(report: Report, rows: dict[str, Statistics], path: str | PathLike[str] | None) -> Any:
     try:
+        from matplotlib import colormaps
         from matplotlib.figure import Figure
         from matplotlib.ticker import PercentFormatter
     except ImportError as error:
@@ -18,8 +21,17 @@ def plot(report: Report, path: str | PathLike[str] | None) -> Any:
 
     layers = list(report.layers.values())
     depths = range(len(layers))
-    figure = Figure(figsize=(min(18, max(7, 0.28 * len(layers))), 5.5), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True)
+    width = min(18, max(7, 0.28 * len(layers)))
+    figure = Figure(figsize=(width + 4.5, 5.5), layout="constrained")
+    grid = figure.subplots(2, 2, sharex="col", sharey="row", width_ratios=(width, 4.5))
+    (top, gradients), (bottom, flats) = grid
+
+    for depth, name in enumerate(report.layers):
+        past = history(rows[name])
+        style = {"color": colormaps["viridis"](depth / max(len(layers), 1)), "marker": "."}
+        gradients.plot(list(past), [each.grad_rms or math.nan for each in past.values()], **style)
+        flats.plot(list(past), [each.flat for each in past.values()], **style)
+    flats.set(xlabel="step; lighter lines are later layers")
 
     sizes = [layer.grad_rms or math.nan for layer in layers]
     top.plot(depths, sizes, "o-", color=_HEALTHY)
@@ -44,7 +56,7 @@ def plot(report: Report, path: str | PathLike[str] | None) -> Any:
     names = list(report.layers)[::every]
     bottom.set_xticks(depths[::every], names, rotation=90 * any(len(name) > 3 for name in names))
     bottom.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1))
-    for axes in (top, bottom):
+    for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
     if path is not None:
         figure.savefig(path, dpi=120)

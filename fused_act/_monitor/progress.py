@@ -11,7 +11,11 @@ from torch import Tensor, nn
 
 class Progress(threading.local):
     def __init__(self) -> None:
-        self.depth = 0
+        self.modules: list[tuple[nn.Module, bool]] = []
+        """Those that are running, each with whether functions are watched inside it."""
+        self.is_announced = False
+        """A fused call is running, and its own steps are not to be counted again."""
+        self.step = 0
         self.calls: Counter[str] = Counter()
         """Of each module, in this pass through the model."""
         self.last_layer: nn.Module | None = None
@@ -19,11 +23,11 @@ class Progress(threading.local):
         """From before the `BiasAct` that is running."""
         self._places: set[Any] = set()
 
-    def start_pass(self) -> None:
+    def start_pass(self, step: int) -> None:
+        self.step = step
         self.calls.clear()
-        self._places.clear()
 
-    def note_outer_call(self, module: nn.Module, watched: Container[int]) -> None:
+    def starts_a_pass(self, module: nn.Module, watched: Container[int]) -> bool:
         """For a call from `model.forward` or another method, whose start no hook sees.
 
         A pass ends when a module is called again from the same place in the model's code.
@@ -34,6 +38,11 @@ class Progress(threading.local):
             owner = frame.f_locals.get("self")
             if isinstance(owner, nn.Module) and id(owner) in watched:
                 place.append((frame.f_code, frame.f_lasti))
-        if not self._places or tuple(place) in self._places:
-            self.start_pass()
+        is_new = not self._places or tuple(place) in self._places
+        if is_new:
+            self._places.clear()
         self._places.add(tuple(place))
+        return is_new
+
+    def forget_places(self) -> None:
+        self._places.clear()

@@ -1,32 +1,45 @@
-"""From statistics to problems and remedies."""
+"""What the monitor found, as data, text and HTML."""
 
-import math
+import html
 from dataclasses import dataclass
-
-from .statistics import Statistics
-
-DYING_SHARE = 0.3
-FEWEST_OUTPUTS_PER_UNIT = 16
-SATURATED_SHARE = 0.5
-VANISHING_RATIO = 1e-3
+from typing import Literal, NamedTuple
 
 REMEDIES = {
+    "non-finite": "check the data, the loss and the layers just before, or lower the learning rate",
+    "exploding": "lower the learning rate, clip the gradients, or start from smaller weights",
     "dying": "lower the learning rate, use He initialisation, or switch to Leaky ReLU",
     "saturated": "normalise the layer's input, or start from smaller weights (Xavier)",
     "vanishing": "use ReLU-like activations, normalisation or residual connections",
 }
+_HEADER = ("layer", "activation", "dead units", "flat", "grad rms", "problems")
+_NOTHING = "No activation was seen. Call the model inside the `with` block, and not compiled."
+
+
+class Onset(NamedTuple):
+    """Where a problem first appeared. Steps count the model's calls, from 0."""
+
+    layer: str
+    step: int
+    direction: Literal["forward", "backward"]
 
 
 @dataclass(frozen=True)
 class LayerHealth:
     activation: str
     units: int
-    """0 where units do not apply: the curve has no resting state, or their number varies."""
+    """0 where units cannot die, or their number varies."""
     dead_units: list[int]
     saturated: float
     grad_rms: float | None
     """Of the loss's gradient at the activation's output. None if no backward pass reached it."""
-    problems: set[str]
+    since: dict[str, int]
+    """The step at which each problem began."""
+    too_few_samples: bool
+    """To say whether the layer is dying or saturated."""
+
+    @property
+    def problems(self) -> set[str]:
+        return set(self.since)
 
     @property
     def dead_share(self) -> float:
@@ -36,7 +49,13 @@ class LayerHealth:
 @dataclass(frozen=True)
 class Report:
     layers: dict[str, LayerHealth]
-    """By module path, in the order of first use. A module's second call site is `path#2`."""
+    """By path, in the order of first use. A second call site is `path#2`."""
+    first_non_finite: Onset | None = None
+
+    @property
+    def problems(self) -> set[str]:
+        """Those of all layers."""
+        return {problem for layer in self.layers.values() for problem in layer.since}
 
     def as_dict(self) -> dict[str, float]:
         """Flat scalars, for TensorBoard and the like."""
@@ -47,65 +66,69 @@ class Report:
                 "saturated": layer.saturated,
                 "grad_rms": layer.grad_rms,
             }
-            values.update(
-                {f"is_{problem}": float(problem in layer.problems) for problem in REMEDIES}
-            )
-            flat.update(
-                {f"{path}/{key}": value for key, value in values.items() if value is not None}
-            )
+            values |= {f"is_{problem}": float(problem in layer.since) for problem in REMEDIES}
+            flat |= {f"{path}/{key}": value for key, value in values.items() if value is not None}
         return flat
 
     def __str__(self) -> str:
         if not self.layers:
-            return "No activation module was seen. Compiled and traced code is not watched."
-        width = max(map(len, ("layer", *self.layers))) + 2
-        kind = max(
-            len(name) for name in ("activation", *(row.activation for row in self.layers.values()))
+            return _NOTHING
+        rows = [_HEADER, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = (
+            "  ".join(
+                f"{cell:{side}{width}}"
+                for cell, side, width in zip(row, "<<>>><", widths, strict=True)
+            )
+            for row in rows
         )
+        return "\n".join([*map(str.rstrip, lines), "", *self._notes()])
 
-        def line(path: str, name: str, dead: str, flat: str, grad: str, problems: str) -> str:
-            return (
-                f"{path:<{width}}{name:<{kind}}{dead:>12}{flat:>6}{grad:>10}  {problems}".rstrip()
-            )
+    __repr__ = __str__
 
-        lines = [line("layer", "activation", "dead units", "flat", "grad rms", "problems")]
-        for path, layer in self.layers.items():
-            dead = f"{len(layer.dead_units)}/{layer.units}" if layer.units else "-"
-            grad = "-" if layer.grad_rms is None else f"{layer.grad_rms:.1e}"
-            problems = ", ".join(problem for problem in REMEDIES if problem in layer.problems)
-            lines.append(
-                line(path, layer.activation, dead, f"{layer.saturated:.0%}", grad, problems)
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+
+        if not self.layers:
+            return line("p", (_NOTHING,))
+        body = "".join(f"<tr>{line('td', row)}</tr>" for row in self._rows())
+        table = f"<table><thead><tr>{line('th', _HEADER)}</tr></thead><tbody>{body}</tbody></table>"
+        return table + line("p", tuple(self._notes()))
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        def dead(layer: LayerHealth) -> str:
+            count = "?" if layer.too_few_samples else len(layer.dead_units)
+            return f"{count}/{layer.units}" if layer.units else "-"
+
+        return [
+            (
+                path,
+                layer.activation,
+                dead(layer),
+                f"{layer.saturated:.0%}",
+                "-" if layer.grad_rms is None else f"{layer.grad_rms:.1e}",
+                ", ".join(f"{problem} since step {step}" for problem, step in layer.since.items()),
             )
-        found = set().union(*(layer.problems for layer in self.layers.values()))
-        advice = [
-            f"{problem}: {remedy}." for problem, remedy in REMEDIES.items() if problem in found
+            for path, layer in self.layers.items()
         ]
-        return "\n".join([*lines, "", *(advice or ["No problems found."])])
 
-
-def diagnose(rows: dict[str, Statistics]) -> Report:
-    layers = {}
-    largest_later = 0.0
-    for path, row in reversed(rows.items()):
-        peaks, count = row.peaks, int(row.grad_count)
-        units = 0 if peaks is None else len(peaks)
-        resting = row.curve.fires_above
-        dead = (
-            []
-            if peaks is None or resting is None
-            else (peaks <= resting).nonzero().flatten().tolist()
-        )
-        grad_rms = math.sqrt(float(row.grad_squares) / count) if count else None
-        can_tell = row.curve.can_die and row.outputs_per_unit >= FEWEST_OUTPUTS_PER_UNIT
-        findings = {
-            "dying": can_tell and units > 0 and len(dead) >= DYING_SHARE * units,
-            "saturated": int(row.stuck) > SATURATED_SHARE * row.sampled,
-            "vanishing": grad_rms is not None and grad_rms < VANISHING_RATIO * largest_later,
-        }
-        problems = {problem for problem, found in findings.items() if found}
-        flat = int(row.flat) / max(row.sampled, 1)
-        layers[path] = LayerHealth(row.activation.name, units, dead, flat, grad_rms, problems)
-        # What lies before a wholly dead layer is cut off by that, and has no fault of its own.
-        is_barrier = findings["dying"] and len(dead) == units
-        largest_later = 0.0 if is_barrier else max(largest_later, grad_rms or 0.0)
-    return Report(dict(reversed(layers.items())))
+    def _notes(self) -> list[str]:
+        notes = [
+            f"{problem}: {remedy}."
+            for problem, remedy in REMEDIES.items()
+            if problem in self.problems
+        ]
+        if first := self.first_non_finite:
+            notes.insert(
+                0,
+                f"NaN or infinity first appeared at {first.layer}, "
+                f"in the {first.direction} pass of step {first.step}.",
+            )
+        notes = notes or ["No problems found."]
+        if undecided := sum(layer.too_few_samples for layer in self.layers.values()):
+            notes.append(
+                f"Too few samples to judge the units of {undecided} of {len(self.layers)} layers: "
+                "run more steps."
+            )
+        return notes

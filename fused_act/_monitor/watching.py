@@ -1,5 +1,6 @@
 """Watches a model's activations through global hooks, so that the model itself is not changed."""
 
+import itertools
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any, NamedTuple
@@ -10,36 +11,48 @@ from torch.nn.modules import module as modules
 
 from .. import nn as fused_nn
 from .. import stylegan
-from .._core.activations import Activation, of_module, resolve
+from .._core import internals
+from .._core.activation import Activation
 from .._core.chain import Chain
-from ..conversion.runtime.watchers import Observer
+from .._core.observers import Observer
+from .._core.records import RECORDS
+from .._core.spellings import of_module, resolve
+from ..conversion.operations import ANCHORS, operation_of
 from . import fused
+from .functions import FunctionWatcher, is_disturbed_by_a_mode
 from .plot import plot
 from .progress import Progress
-from .report import Report, diagnose
+from .report import Report
 from .statistics import Statistics
+from .verdicts import EXPLODING_RATIO, EXPLODING_RESULT_RATIO, RESULT, diagnose
 
+_WITH_A_NORM = (fused_nn.BatchNormAct, fused_nn.GroupNormAct)
+_WITH_A_CHAIN = (fused_nn.BiasAct, stylegan.FusedLeakyReLU)
 _CHANNELS_FIRST = (
     nn.modules.conv._ConvNd,
     nn.modules.batchnorm._NormBase,
     nn.GroupNorm,
-    fused_nn.BatchNormAct,
+    *_WITH_A_NORM,
 )
 _FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
+_ALONE = Chain()
 
 
 class _Call(NamedTuple):
     """An activation that has been announced, and whose output is still to come."""
 
     row: Statistics
+    step: int
     unit_dim: int
     samples_output: bool
     samples_gradient: bool
     has_tail: bool
-    tail_slope: Tensor | None = None
+    tail_derivative: Tensor | None = None
 
 
 class Monitor(Observer):
+    """What `fused_act.monitor` returns. It watches while its `with` block runs."""
+
     def __init__(
         self, model: nn.Module, every: int, unit_dim: int | Mapping[str, int] | None
     ) -> None:
@@ -53,8 +66,11 @@ class Monitor(Observer):
             raise ValueError(f"unit_dim names modules that the model lacks: {sorted(unknown)}")
         self._every = every
         self._unit_dim = unit_dim
+        self._steps = itertools.count()
+        self._input_scale: Any = None
         self._rows: dict[str, Statistics] = {}
         self._progress = Progress()
+        self._functions = FunctionWatcher(self._after_function)
         self._handles: list[Any] = []
 
     def __enter__(self) -> "Monitor":
@@ -68,112 +84,203 @@ class Monitor(Observer):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        internals.remove_function_mode(self._functions)  # An interrupt skips the forward hooks.
         for handle in self._handles:
             handle.remove()
             modules._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch leaves it.
         self._handles = []
 
     def report(self) -> Report:
-        """Covers every call since the monitor was made or reset. It waits for the device."""
+        """Describes the last 30 to 40 steps. It waits for the device."""
         return diagnose(self._rows)
 
     def reset(self) -> None:
-        """Starts a new window."""
+        """Forgets all that it has seen. The steps go on counting."""
         self._rows = {}
 
     def plot(self, path: str | PathLike[str] | None = None) -> Any:
-        """Draws gradient size and dead and saturated shares by depth; returns the figure."""
-        return plot(self.report(), path)
+        """Draws the report by depth, and its history by step. Returns matplotlib's figure.
 
-    def _watches(self, module: nn.Module) -> bool:
+        Args:
+            path: where to save it, if anywhere.
+        """
+        return plot(self.report(), self._rows, path)
+
+    def _is_live(self) -> bool:
         """Not under a compiler or a tracer, and not while a checkpoint is recomputed."""
-        if torch.compiler.is_compiling() or id(module) not in self._paths:
+        if torch.compiler.is_compiling() or internals.is_jit_tracing():
             return False
-        is_traced = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
-        return not is_traced and torch._C._current_graph_task_id() == -1
+        return not (internals.dispatch_mode_count() or internals.is_in_backward())
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
-        if self._watches(module):
-            if module is self._modules[0] and self._progress.depth == 0:
-                self._progress.start_pass()
-            elif self._progress.depth == 0:
-                self._progress.note_outer_call(module, self._paths)
-            self._progress.depth += 1
-            if isinstance(module, fused_nn.BiasAct) and module.dropout and not module.bias.is_meta:
-                self._progress.random_state = fused.generator_of(module.bias.device).get_state()
+        if not self._is_live() or id(module) not in self._paths:
+            return
+        progress = self._progress
+        running = progress.modules
+        if not running:
+            self._note_outer_call(module, args)
+        was_watching = bool(running) and running[-1][1]
+        watches = (was_watching or not running) and not is_disturbed_by_a_mode(module)
+        running.append((module, watches))
+        self._switch_functions(was_watching, watches)
+        if isinstance(module, fused_nn.BiasAct) and module.dropout and not module.bias.is_meta:
+            progress.random_state = fused.generator_of(module.bias.device).get_state()
+
+    def _switch_functions(self, was_on: bool, is_on: bool) -> None:
+        if is_on and not was_on:
+            self._functions.__enter__()
+        elif was_on and not is_on:
+            internals.remove_function_mode(self._functions)
+
+    def _note_outer_call(self, module: nn.Module, args: Any) -> None:
+        if module is self._modules[0]:
+            self._progress.forget_places()
+        elif not self._progress.starts_a_pass(module, self._paths):
+            return
+        self._progress.start_pass(next(self._steps))
+        if self._input_scale is None:
+            first = _first_tensor(args)
+            self._input_scale = (
+                1.0
+                if first is None
+                else first.detach().abs().max().float().nan_to_num(1, 1).clamp(min=1)
+            )
 
     def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """The forward hook. After an exception, torch leaves out the keywords."""
-        if not self._watches(module):
+        if not self._is_live():
             return
-        self._progress.depth = max(self._progress.depth - 1, 0)
+        progress = self._progress
+        running = progress.modules
+        if not running or running[-1][0] is not module:
+            return
+        _, was_watching = running.pop()
+        self._switch_functions(was_watching, bool(running) and running[-1][1])
+        progress.is_announced = False
         self.passed_over(module)
-        if len(rest) == 2 and type(rest[1]) is Tensor:
-            kwargs, output = rest
-            if found := _activation_in(module, args, kwargs, output):
-                self.after_fused(self._announce(module, *found), output)
-        self._progress.random_state = None
+        if len(rest) == 2:
+            with internals.torch_function_off():
+                self._after_module(module, args, *rest)
+        progress.random_state = None
+
+    def _after_module(
+        self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any
+    ) -> None:
+        if (
+            type(output) is Tensor
+            and _is_activation(module)
+            and not self._is_inside_an_activation()
+        ):
+            if isinstance(module, _WITH_A_CHAIN):
+                formula = module.formula(*args, **kwargs)
+            else:
+                found = (
+                    resolve(module.activation)
+                    if isinstance(module, _WITH_A_NORM)
+                    else of_module(module)
+                )
+                formula = (found, output, _ALONE)
+            self._finish(self._announce(module, *formula), output)
+        if module is self._modules[0] and (result := _first_tensor(output)) is not None:
+            self._finish(self._start_call(RESULT, "", None, 0, _ALONE), result)
+
+    def _after_function(self, activation: Activation, output: Tensor) -> None:
+        if not self._progress.is_announced:
+            self.after_fused(self.before_fused(None, activation, output, _ALONE), output)
+
+    def _is_inside_an_activation(self) -> bool:
+        running = self._progress.modules
+        return bool(running) and _is_activation(running[-1][0])
 
     def passed_over(self, layer: nn.Module) -> None:
         if isinstance(layer, _CHANNELS_FIRST + _FEATURES_LAST):
             self._progress.last_layer = layer
 
     def before_fused(
-        self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
+        self, callee: Any, activation: Activation, input: Tensor, chain: Chain
     ) -> _Call | None:
-        if not self._watches(module):
+        progress, is_module = self._progress, isinstance(callee, nn.Module)
+        if not self._is_live() or self._is_inside_an_activation() or not isinstance(input, Tensor):
             return None
-        if self._progress.depth == 0:
-            self._progress.note_outer_call(module, self._paths)
-        return self._announce(module, activation, input, chain)
+        if not (id(callee) in self._paths if is_module else progress.modules):
+            return None
+        if activation.name == "identity" and not is_module:
+            return None
+        if not progress.modules:
+            self._note_outer_call(callee, input)
+        with internals.torch_function_off():
+            known = None if activation.name == "identity" else activation
+            call = self._announce(callee if is_module else None, known, input, chain)
+        progress.is_announced = call is not None
+        return call
+
+    def after_fused(self, token: _Call | None, output: Tensor) -> None:
+        if token is not None:
+            self._progress.is_announced = False
+            with internals.torch_function_off():
+                self._finish(token, output)
 
     def _announce(
-        self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
+        self, module: nn.Module | None, activation: Activation | None, input: Tensor, chain: Chain
     ) -> _Call | None:
-        if input.numel() == 0 or not _is_plain(input):
+        """Without a module, it is a function. Without an activation, it is a softmax or a GLU."""
+        if not _is_plain(input):
             return None
-        path = self._paths[id(module)]
-        self._progress.calls[path] += 1
-        site = self._progress.calls[path]
-        name = (path or type(module).__name__) + (f"#{site}" if site > 1 else "")
-        if name not in self._rows:
-            self._rows[name] = Statistics(activation)
-        row = self._rows[name]
-        call = _Call(
-            row,
-            self._choose_unit_dim(path, input, chain),
-            samples_output=row.calls % self._every == 0,
-            samples_gradient=torch.is_grad_enabled() and row.calls_until_gradient <= 0,
-            has_tail=not fused.tail_of(chain).is_empty,
+        progress = self._progress
+        path = self._paths[id(progress.modules[-1][0] if module is None else module)]
+        label = activation.name if activation else type(module).__name__.lower()
+        if module is None:
+            name = f"{path}.{RECORDS[label].function}()".lstrip(".")
+        else:
+            name = path or type(module).__name__
+        progress.calls[name] += 1
+        name += f"#{progress.calls[name]}" * (progress.calls[name] > 1)
+        call = self._start_call(
+            name, label, activation, self._choose_unit_dim(path, input, chain), chain
         )
-        row.calls += 1
-        row.calls_until_gradient -= torch.is_grad_enabled()
-        is_needed = (
-            call.samples_output or call.samples_gradient or row.curve.fires_above is not None
-        )
-        if not (call.has_tail and is_needed):
+        if not (activation and call.has_tail):
             return call
         activated = fused.activation_output(activation, input, chain)
         _measure(call, activated)
         if not call.samples_gradient:
             return call
         return call._replace(
-            tail_slope=fused.tail_slope(activated, chain, self._progress.random_state)
+            tail_derivative=fused.tail_derivative(activated, chain, progress.random_state)
         )
 
-    def after_fused(self, token: _Call | None, output: Tensor) -> None:
-        if token is None:
+    def _start_call(
+        self, name: str, label: str, activation: Activation | None, unit_dim: int, chain: Chain
+    ) -> _Call:
+        if name not in self._rows:
+            ratio = EXPLODING_RATIO if activation else EXPLODING_RESULT_RATIO
+            constants = activation and Activation(
+                activation.name,
+                *(0.0 if isinstance(each, Tensor) else each for each in activation[1:]),
+            )
+            self._rows[name] = Statistics(label, constants, ratio * self._input_scale)
+        row, records = self._rows[name], torch.is_grad_enabled()
+        samples = row.calls % self._every == 0, records and row.calls_until_gradient <= 0
+        row.calls += 1
+        row.calls_until_gradient -= records
+        has_tail = chain is not _ALONE and not chain._replace(bias=None, residual=None).is_empty
+        return _Call(row, self._progress.step, unit_dim, *samples, has_tail)
+
+    def _finish(self, call: _Call | None, output: Tensor) -> None:
+        if call is None:
             return
-        if not token.has_tail:
-            _measure(token, output.detach())
+        if not call.has_tail:
+            _measure(call, output.detach())
 
         def note_gradient(grad: Tensor | None) -> None:
             if self._handles and grad is not None and _is_plain(grad):
-                token.row.calls_until_gradient = self._every - 1
-                slope = token.tail_slope
-                token.row.add_gradient(grad.detach() if slope is None else grad.detach() * slope)
+                if call.samples_gradient:
+                    call.row.calls_until_gradient = self._every - 1
+                with internals.autocast_off():
+                    call.row.add_gradient(
+                        grad.detach(), call.step, call.tail_derivative, call.samples_gradient
+                    )
 
-        if token.samples_gradient and output.requires_grad:
+        if output.grad_fn is not None:
             output.register_hook(note_gradient)
 
     def _choose_unit_dim(self, path: str, input: Tensor, chain: Chain) -> int:
@@ -185,7 +292,7 @@ class Monitor(Observer):
                     f"unit_dim {chosen} is out of range for {path}, of {dims} dimensions"
                 )
             return chosen
-        if chain.bias is not None:
+        if chain.bias is not None or chain.bias_dim != -1:
             return chain.bias_dim
         if (
             isinstance(layer, nn.modules.conv._ConvNd)
@@ -199,40 +306,38 @@ class Monitor(Observer):
 
 
 def _measure(call: _Call, output: Tensor) -> None:
-    with torch.autocast(output.device.type, enabled=False):
-        call.row.add_firing(output, call.unit_dim)
-        if call.samples_output:
-            call.row.add_saturation(output)
+    with internals.autocast_off():
+        call.row.add_output(output, call.unit_dim, call.step, call.samples_output)
+
+
+def _is_activation(module: nn.Module) -> bool:
+    operation = operation_of(module)
+    return (
+        operation.role in ANCHORS if operation else isinstance(module, _WITH_A_NORM + _WITH_A_CHAIN)
+    )
 
 
 def _is_plain(tensor: Tensor) -> bool:
     """Statistics of a tensor from inside a function transform could not outlive it."""
-    functorch = torch._C._functorch
-    is_wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
-        tensor
-    )
     is_strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return is_strided and tensor.is_floating_point() and not is_wrapped
+    is_usual = type(tensor) in (Tensor, nn.Parameter) and is_strided and tensor.is_floating_point()
+    return is_usual and tensor.numel() > 0 and not internals.is_transformed(tensor)
 
 
-def _activation_in(
-    module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor
-) -> tuple[Activation, Tensor, Chain] | None:
-    """With its input and chain. Where the chain ends at the activation, only the output is read."""
-    if isinstance(module, (fused_nn.BiasAct, stylegan.FusedLeakyReLU)):
-        return module.formula(*args, **kwargs)
-    if isinstance(module, fused_nn.BatchNormAct):
-        return resolve(module.activation), output, Chain()
-    activation = of_module(module)
-    return (activation, output, Chain()) if activation and activation.name != "identity" else None
+def _first_tensor(values: Any) -> Tensor | None:
+    leaves = internals.tree_leaves(values)
+    return next((each for each in leaves if isinstance(each, Tensor) and _is_plain(each)), None)
 
 
 def monitor(
     model: nn.Module, *, every: int = 10, unit_dim: int | Mapping[str, int] | None = None
 ) -> Monitor:
-    """A context manager that watches the model's activation modules, and changes no result.
+    """A context manager that watches the model's activations, and changes no result.
 
-    Firing is tracked on every call; saturation and gradients on the first and then one in `every`.
-    `unit_dim` is the dimension of the features or channels, for all modules or by path.
+    Args:
+        model: any module, converted or not.
+        every: firing and non-finite values are tracked on every step. Saturation and the size of
+            gradients are sampled on the first, and then on one in this many.
+        unit_dim: the dimension of the features or channels, for all modules or by path.
     """
     return Monitor(model, every, unit_dim)

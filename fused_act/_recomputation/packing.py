@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from .._core import internals
 from .._core.extension import native
 from .compaction import Compactor, compactor
 from .recipes import OUR_NODES, NoRecipe, Search, recall, remember
@@ -19,8 +20,6 @@ from .values import NormOperand, Packed, Recipe, Value, View, has_the_same_bits,
 
 # A smaller tensor is not worth a recipe's Python.
 FEWEST_ELEMENTS = 1 << 11
-
-_next_sequence_number = torch._C._autograd._get_sequence_nr
 
 
 @dataclass
@@ -62,10 +61,10 @@ class Packer:
         self.saved_tensors += 1
         if type(tensor) is nn.Parameter:
             return Value(tensor, True)
-        with torch._C.DisableTorchFunction():
-            if threading.get_ident() != self._thread or torch._C._are_functorch_transforms_active():
+        with internals.torch_function_off():
+            if threading.get_ident() != self._thread or internals.is_transforming():
                 return _kept(tensor)
-            if (saver := _next_sequence_number() - 1) != self._saver:
+            if (saver := internals.next_sequence_number() - 1) != self._saver:
                 self.settle()
                 self._saver = saver
             if type(tensor) is not Tensor or tensor.numel() < FEWEST_ELEMENTS:
@@ -117,7 +116,7 @@ class Packer:
         if not self._waiting:
             return
         waiting, self._waiting = self._waiting, []
-        with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with internals.autocast_off(), internals.torch_function_off(), torch.no_grad():
             for position, value, tensor, source in waiting:
                 if not value.is_unchanged:
                     continue

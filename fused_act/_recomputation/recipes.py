@@ -11,7 +11,7 @@ from .._core.extension import native
 from .rules import CAST, CLONE, RULES, Rule
 from .values import NormOperand, Recipe, Value, View, is_plain
 
-OUR_NODES = ("FusedActBackward", "FusedBatchNormActBackward")
+OUR_NODES = ("FusedActBackward", "FusedNormActBackward")
 
 # More steps would cost more than the bytes are worth.
 _MOST_STEPS = 10

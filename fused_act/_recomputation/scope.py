@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._core import internals
 from .packing import Checks, Packer, unpack
 
 # The hook costs the host some microseconds for every saved tensor. A call has to spare this many
@@ -23,8 +23,6 @@ FEWEST_SPARED_BYTES = 1 << 14
 ACCELERATOR_FACTOR = 32
 # A call's size is a guess, so the verdict does not stand for ever.
 _IDLE_CALLS = 256
-
-_autograd = torch._C._autograd
 
 
 @dataclass
@@ -78,9 +76,9 @@ def recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _scope_for(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> "_Scope | None":
     """Only the innermost hook applies, so ours gives way to any other, as to its own."""
-    if not torch.is_grad_enabled() or _autograd._top_saved_tensors_default_hooks(True):
+    if not torch.is_grad_enabled() or internals.saved_tensor_hooks(True):
         return None
-    if not _autograd._saved_tensors_hooks_is_enabled() or _is_traced():
+    if not internals.saved_tensor_hooks_are_allowed() or _is_traced():
         return None
     experience = _experiences.get(module._forward_hooks)
     if experience is None:
@@ -95,10 +93,10 @@ def _scope_for(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> "_Scope 
 
 def _is_traced() -> bool:
     return (
-        torch._C._len_torch_dispatch_stack() > 0
+        internals.dispatch_mode_count() > 0
         or torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or internals.is_jit_tracing()
+        or internals.is_transforming()
     )
 
 
@@ -109,7 +107,7 @@ class _Scope:
 
     def open(self) -> None:
         _way_for_transforms.join(self)
-        _autograd._push_saved_tensors_default_hooks(self._packer.pack, unpack)
+        internals.push_saved_tensor_hooks(self._packer.pack, unpack)
 
     def finish(self) -> None:
         packer, experience = self._packer, self._experience
@@ -121,13 +119,13 @@ class _Scope:
     def close(self) -> None:
         """Also after an `open` that was interrupted."""
         if _our_hooks() is not None:
-            _autograd._pop_saved_tensors_default_hooks()
+            internals.pop_saved_tensor_hooks()
         self._packer.forget()
         _way_for_transforms.leave(self)
 
 
 def _our_hooks() -> Any:
-    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    hooks = internals.saved_tensor_hooks(True)
     return hooks if hooks and hooks[1] is unpack else None
 
 
@@ -147,13 +145,13 @@ class _WayForTransforms:
         def stand_in(error_message: str) -> Iterator[None]:
             ours = _our_hooks()
             if ours is not None:
-                _autograd._pop_saved_tensors_default_hooks()
+                internals.pop_saved_tensor_hooks()
             try:
                 with torchs(error_message):
                     yield
             finally:
                 if ours is not None:
-                    _autograd._push_saved_tensors_default_hooks(*ours)
+                    internals.push_saved_tensor_hooks(*ours)
 
         self._stand_in = stand_in
 
@@ -172,7 +170,6 @@ class _WayForTransforms:
 _way_for_transforms = _WayForTransforms()
 
 # Between a compiled module's graphs, torch.compile would take these for the model's own code.
-# `torch.compiler.disable` does the same, at the cost of importing the compiler.
-_SKIP = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-for _function in (_scope_for, _Scope.open, _Scope.finish, _Scope.close, Packer.pack, unpack):
-    eval_frame.set_code_exec_strategy(_function.__code__, _SKIP)
+internals.hide_from_dynamo(
+    _scope_for, _Scope.open, _Scope.finish, _Scope.close, Packer.pack, unpack
+)

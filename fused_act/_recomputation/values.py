@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core import internals
+
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -105,7 +107,7 @@ class Value:
             self._refuse(self._witness)
         if self.tensor is not None:
             return self.tensor
-        with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with internals.autocast_off(), internals.torch_function_off(), torch.no_grad():
             return self._read()
 
     def _read(self) -> Tensor:
@@ -185,9 +187,9 @@ def is_plain(tensor: Tensor) -> bool:
     """It has strided memory of its own, whose values are as they read."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
-        and torch._C._has_storage(tensor)
+        and internals.has_storage(tensor)
         and not (tensor.is_meta or tensor.is_nested or tensor.is_complex() or tensor.is_neg())
-        and not torch._is_functional_tensor(tensor)
+        and not internals.is_functional_tensor(tensor)
     )
 
 

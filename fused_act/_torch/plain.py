@@ -6,85 +6,98 @@ saved-tensor hooks. Lists of tensors come in the order of csrc/ops.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._core.activations import ROWS, Activation
+from .._core.activation import Activation
 from .._core.chain import Chain
+from .._core.records import RECORDS
 from . import masks, philox, reference
-from .curvatures import CURVATURES, CURVATURES_AT_OUTPUT
 
 _aten = torch.ops.aten
 
 
-class KernelSlope(Protocol):
-    """A smooth activation's two backward passes on the kernels: see csrc/ops/slope_gradient.h."""
+class KernelDerivative(Protocol):
+    """A smooth activation's derivatives on the kernels: see csrc/ops/activation_gradient.h."""
 
-    def through_slope(self, grad: Tensor, at: Tensor) -> Tensor: ...
-    def second(self, upstream: Tensor, grad: Tensor, at: Tensor) -> tuple[Tensor, Tensor]: ...
+    def backward(self, grad: Tensor, at: Tensor) -> Tensor: ...
+    def double_backward(
+        self, upstream: Tensor, grad: Tensor, at: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class Saved(NamedTuple):
+    input: Any
+    """Or the output, if that is the source."""
+    bias: Any = None
+    gate: Any = None
+    residual: Any = None
+    a: Any = None
+    b: Any = None
+    passed: Any = None
+    positive: Any = None
 
 
 class Formula(NamedTuple):
-    kernel: str
-    a: float
-    b: float
+    name: str
+    a: Any
+    b: Any
+    c: float
     bias_dim: int
     gain: float
     clamp: float | None
     dropout: float
     sigmoid_gate: bool
     source: str
-    """What backward finds the slope from: "masks", "output" or "operands"."""
+    """What backward finds the derivative from: "masks", "output" or "operands"."""
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(*self[:4])
+
+    def with_learned(self, a: Tensor | None, b: Tensor | None) -> "Formula":
+        return self if a is None else self._replace(a=a, b=b)
 
     def pre_activation(self, input: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         return reference.pre_activation(input, Chain(bias, self.bias_dim, residual), input.dtype)
 
     def value(self, z: Tensor) -> Tensor:
-        return ROWS[self.kernel].plain(z, self.a, self.b)
+        return RECORDS[self.name].forward(z, self.activation)
 
-    def through_slope(self, grad: Tensor, at: Tensor) -> Tensor:
+    def backward(self, grad: Tensor, at: Tensor) -> Tensor:
         """`at` is the output if that is the source, and otherwise the activation's input."""
-        row = ROWS[self.kernel]
-        if self.source != "output" and row.backward is not None:
-            return row.backward(grad, at, self.a, self.b)
-        assert row.backward_from_output is not None
+        record = RECORDS[self.name]
+        if self.source != "output" and record.backward is not None:
+            return record.backward(grad, at, self.activation)
+        assert record.backward_from_output is not None
         output = at if self.source == "output" else self.value(at)
-        return row.backward_from_output(grad, output, self.a, self.b)
-
-    def through_curvature(self, grad: Tensor, at: Tensor) -> Tensor:
-        if self.source == "output":
-            return grad * CURVATURES_AT_OUTPUT[self.kernel](at)
-        if self.kernel not in CURVATURES:
-            return torch.zeros_like(grad)
-        grad = grad * CURVATURES[self.kernel](at, self.a, self.b)
-        return _aten.threshold_backward(grad, at, 0) if self.kernel == "squared_relu" else grad
+        return record.backward_from_output(grad, output, self.activation)
 
 
 def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, bits: Sequence[Any]) -> None:
-    input, bias, gate, residual, skip = inputs
+    input, bias, gate, residual, a, b, skip = inputs
     passed_mask, positive_mask = bits
+    formula = formula.with_learned(a, b)
     z = formula.pre_activation(input, bias, residual)
     keep = philox.keep_mask(output, formula.dropout) if formula.dropout > 0 else None
     passed = keep
     if formula.source == "masks":
-        row = ROWS[formula.kernel]
+        active = RECORDS[formula.name].active
         passed = torch.ones_like(z, dtype=torch.bool) if keep is None else keep
-        if row.active is not None and positive_mask is not None:
-            masks.pack(row.active(z, formula.a), output, positive_mask)
-        elif row.active is not None:
-            passed = passed & row.active(z, formula.a)
+        if active is not None and positive_mask is not None:
+            masks.pack(active(z, formula.activation), output, positive_mask)
+        elif active is not None:
+            passed = passed & active(z, formula.activation)
         if formula.clamp is not None:
-            unclamped = row.plain(z, formula.a, formula.b) * formula.gain
-            passed = passed & (unclamped.abs() <= formula.clamp)
+            passed = passed & ((formula.value(z) * formula.gain).abs() <= formula.clamp)
     if passed is not None and passed_mask is not None:
         masks.pack(passed, output, passed_mask)
     scalars = (formula.gain, formula.clamp, formula.dropout, True, formula.sigmoid_gate)
-    activation = Activation(formula.kernel, formula.a, formula.b)
     chain = Chain(None, -1, None, gate, *scalars, skip)
-    output.copy_(reference.activate(activation, z, chain, keep=keep))
+    output.copy_(reference.activate(formula.activation, z, chain, keep=keep))
 
 
 def backward(
@@ -94,28 +107,28 @@ def backward(
     grad: Tensor,
     saved: Sequence[Any],
     wants_gate: bool = False,
-    kernel_slope: KernelSlope | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the activation's input and of the gate."""
-    input, bias, gate, residual, passed, positive = saved
-    grad = reference.widen(grad, grad.dtype)
-    through_slope = (kernel_slope or formula).through_slope
+    on_kernels: KernelDerivative | None = None,
+) -> tuple[Any, ...]:
+    """The gradients of the activation's input and of the gate, then the terms of a's and of b's."""
+    input, bias, gate, residual, a, b, passed, positive = saved
+    grad, formula = reference.widen(grad, grad.dtype), formula.with_learned(a, b)
+    through_activation = (on_kernels or formula).backward
 
     if formula.source == "output":
-        return through_slope(grad, input.to(grad.dtype)), None
+        return through_activation(grad, input.to(grad.dtype)), None, None, None
 
     if formula.source == "masks":
         grad = times(grad, formula.gain * reference.keep_scale(formula.dropout))
         grad = masks.backward(grad, strides, passed, positive, formula.a, attach)
-        if ROWS[formula.kernel].is_flat:
+        if formula.name == "step":
             zeros = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
             grad = _aten.threshold_backward(grad, attach(zeros), 0)
-        return grad, None
+        return grad, None, None, None
 
     z = formula.pre_activation(input, bias, residual)
     gate = None if gate is None else gate.to(grad.dtype)
     if passed is not None:
-        # Selecting every operand keeps a dropped element's gradient 0 where its slope is NaN.
+        # Selecting every operand keeps a dropped element's gradient 0 where its derivative is NaN.
         keep = masks.unpack(passed, grad, strides) > 0
         grad = torch.where(keep, grad * reference.keep_scale(formula.dropout), 0)
         z = torch.where(keep, z, 0)
@@ -128,33 +141,27 @@ def backward(
     grad_gate = grad * value() if wants_gate else None
     if wants_gate and formula.sigmoid_gate:
         grad_gate = _aten.sigmoid_backward(grad_gate, gate)
-    return through_slope(times(times(grad, gate), formula.gain), z), grad_gate
+    grad = times(times(grad, gate), formula.gain)
+    of_parameters = RECORDS[formula.name].parameter_gradients
+    terms = of_parameters(grad, z, formula.activation) if of_parameters else ()
+    return (through_activation(grad, z), grad_gate, *terms, None, None)[:4]
 
 
-def second_backward(
+def double_backward(
     formula: Formula, of_gate: bool, upstream: Tensor, saved: Sequence[Any], wants: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """The second pass of csrc/kernel/pipeline.h: the gradients of the input, the gate and `grad`."""
-    widened: list[Any] = [t if t is None else reference.widen(t, upstream.dtype) for t in saved]
-    at, gate, grad = widened
-    upstream = times(reference.widen(upstream, upstream.dtype), formula.gain)
-    both, gate_slope = upstream * grad, None
-    if gate is not None and formula.sigmoid_gate:
-        gate = torch.sigmoid(gate)
-        gate_slope = gate * (1 - gate)
-    crossed = times(both, gate_slope)
-    results: tuple[Callable[[], Tensor], ...] = (
-        lambda: formula.through_curvature(times(both, gate), at),
-        lambda: formula.through_slope(crossed, at),
-        lambda: formula.through_slope(times(upstream, gate), at),
-    )
-    if of_gate:
-        results = (
-            results[1],
-            lambda: crossed * formula.value(at) * (1 - 2 * gate),
-            lambda: times(upstream * formula.value(at), gate_slope),
-        )
-    return tuple(find() if wanted else None for find, wanted in zip(results, wants, strict=True))
+    """Differentiates one of `backward`'s results, by the input, the gate and the gradient."""
+    records = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, as one tensor may have several roles.
+        operands = at, gate, grad = [t if t is None else t.view_as(t) for t in saved]
+        result = backward(formula, (), masks.detached, grad, Saved(at, gate=gate), of_gate)[of_gate]
+    wanted: Any = [each for each, is_wanted in zip(operands, wants, strict=True) if is_wanted]
+    if not (wanted and result.requires_grad):
+        return None, None, None
+    options: Any = {"create_graph": records, "materialize_grads": True}
+    found = iter(torch.autograd.grad(result, wanted, upstream.to(result.dtype), **options))
+    return tuple(next(found) if is_wanted else None for is_wanted in wants)
 
 
 def times(tensor: Tensor, factor: Tensor | float | None) -> Tensor:

@@ -44,7 +44,7 @@ def forward(
     shift = (0 if bias is None else bias) - error * scale
     statistics.copy_(torch.cat((mean, error, inv_std, scale, shift)))
     z = _affine(centered, scale, bias).to(statistics.dtype)
-    plain.forward(formula, (z, None, None, residual, None), output, bits)
+    plain.forward(formula, (z, None, None, residual, None, None, None), output, bits)
 
 
 def backward(
@@ -55,7 +55,7 @@ def backward(
     attach: masks.Attach,
     grad: Tensor,
     saved: Sequence[Any],
-    kernel_slope: plain.KernelSlope | None,
+    on_kernels: plain.KernelDerivative | None,
 ) -> Gradients:
     input, weight, bias, residual, passed, positive, statistics = saved
     count = input.numel() // max(1, input.size(1))
@@ -63,8 +63,8 @@ def backward(
     centered, inv_std = _centered(input, statistics, eps, through_statistics)
     scale = plain.times(inv_std, weight)
     z = _affine(centered, scale, bias) if formula.source == "operands" else None
-    operands = (z, None, None, residual, passed, positive)
-    grad_z, _ = plain.backward(formula, strides, attach, grad, operands, False, kernel_slope)
+    operands = plain.Saved(z, residual=residual, passed=passed, positive=positive)
+    grad_z = plain.backward(formula, strides, attach, grad, operands, False, on_kernels)[0]
 
     grad_bias, grad_weight = _sum(grad_z), _sum(grad_z * centered) * inv_std
     if not through_statistics:
@@ -82,11 +82,11 @@ def recorded_backward(
     strides: Sequence[int],
     grad: Tensor,
     saved: Sequence[Any],
-    kernel_slope: plain.KernelSlope | None,
+    on_kernels: plain.KernelDerivative | None,
     unrecorded_backward: Callable[[], Sequence[Any]],
 ) -> Gradients:
     """In training. Differentiating `backward` op by op would take half as many passes again."""
-    settings = (formula, eps, strides, kernel_slope)
+    settings = (formula, eps, strides, on_kernels)
     return FusedBatchNormGradient.apply(grad, *saved, settings, unrecorded_backward)
 
 
@@ -104,19 +104,19 @@ class FusedBatchNormGradient(torch.autograd.Function):
         if any(tensor is not None for tensor in upstream):
             grad, *saved = ctx.saved_tensors
             of_input = torch.zeros_like(grad) if upstream[0] is None else upstream[0]
-            grads = _second_backward((of_input, *upstream[1:]), grad, saved, *ctx.settings)
+            grads = _double_backward((of_input, *upstream[1:]), grad, saved, *ctx.settings)
         wanted = itertools.zip_longest(grads, ctx.needs_input_grad)
         return tuple(grad if is_wanted else None for grad, is_wanted in wanted)
 
 
-def _second_backward(
+def _double_backward(
     upstream: Sequence[Any],
     grad: Tensor,
     saved: Sequence[Any],
     formula: plain.Formula,
     eps: float,
     strides: Sequence[int],
-    kernel_slope: plain.KernelSlope | None,
+    on_kernels: plain.KernelDerivative | None,
 ) -> Gradients:
     """The gradients of `grad`, the input, the weight, the bias and the residual."""
     input, weight, bias, residual, passed, positive, statistics = saved
@@ -127,26 +127,26 @@ def _second_backward(
     centered, inv_std = _centered(input, statistics, eps, afresh=torch.is_grad_enabled())
     scale = plain.times(inv_std, weight)
     input_mean, input_moment = _sum(of_input) / count, _sum(of_input * centered) / count
-    tilt = (of_weight - scale * inv_std * input_moment) * inv_std
+    linear = (of_weight - scale * inv_std * input_moment) * inv_std
 
     # Its temporaries die with it. Kept alive, they would push the rest out of a CPU's cache.
     def through_activation() -> tuple[Tensor, Tensor, Tensor | None]:
         """All four first gradients are linear in grad_z, and `of_z` is what reaches that."""
-        of_z = _affine(centered, tilt, of_bias - scale * input_mean, (of_input, scale))
+        of_z = _affine(centered, linear, of_bias - scale * input_mean, (of_input, scale))
         of_z = of_z if of_residual is None else of_z + of_residual
         z = _affine(centered, scale, bias) if formula.source == "operands" else None
-        if kernel_slope and z is not None:
+        if on_kernels and z is not None:
             z, widened = formula.pre_activation(z, None, residual), grad.to(dtype)
-            curved, grad_grad = kernel_slope.second(of_z, widened, z)
-            return kernel_slope.through_slope(widened, z), grad_grad, curved
-        operands = (z, None, None, residual, passed, positive)
+            curved, grad_grad = on_kernels.double_backward(of_z, widened, z)
+            return on_kernels.backward(widened, z), grad_grad, curved
+        operands = plain.Saved(z, residual=residual, passed=passed, positive=positive)
         of_z = plain.backward(formula, strides, masks.detached, of_z, operands)[0].to(grad.dtype)
         return plain.backward(formula, strides, masks.detached, grad, operands)[0], of_z, None
 
     grad_z, grad_grad, curved = through_activation()
     z_sum, z_moment = _sum(grad_z), _sum(grad_z * centered)
     by_input = -scale * inv_std**2 * z_moment / count
-    terms = [(of_input, by_input), (grad_z, tilt)]
+    terms = [(of_input, by_input), (grad_z, linear)]
     grad_scale = _sum(of_input * grad_z) - input_mean * z_sum - inv_std**2 * input_moment * z_moment
     grad_bias = torch.zeros_like(z_sum)
     if curved is not None:
@@ -154,7 +154,7 @@ def _second_backward(
         grad_scale, grad_bias = grad_scale + _sum(curved * centered), _sum(curved)
     directly = (of_weight - 2 * scale * inv_std * input_moment) * z_moment
     grad_inv_std = plain.times(grad_scale, weight) + directly
-    mean = by_input * input_mean + (tilt * z_sum + scale * grad_bias) / count
+    mean = by_input * input_mean + (linear * z_sum + scale * grad_bias) / count
     grad_input = _affine(centered, -(inv_std**3) * grad_inv_std / count, -mean, *terms)
     return grad_grad, grad_input, grad_scale * inv_std, grad_bias, curved
 
@@ -187,7 +187,7 @@ def _affine(
     """`more` holds further tensors to add, each with its scale."""
     total = x * reference.along(scale, 1, x)
     # In place spares a CPU's cache, but vmap cannot write a batch into a single tensor.
-    in_place = native.is_ordinary(total, shift, *itertools.chain(*more))
+    in_place = native.is_eager(total, shift, *itertools.chain(*more))
     add, addcmul = (Tensor.add_, Tensor.addcmul_) if in_place else (Tensor.add, Tensor.addcmul)
     if shift is not None:
         total = add(total, reference.along(shift, 1, x))

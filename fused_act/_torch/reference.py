@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._core.activations import ROWS, Activation
+from .._core.activation import Activation
 from .._core.chain import Chain, is_symbolic, result_dtype
+from .._core.records import RECORDS
 
 NARROW_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -24,13 +25,12 @@ def activate(
     keep: Tensor | None = None,
 ) -> Tensor:
     """The whole formula. `keep` is dropout's mask; without it, torch's own stream draws one."""
-    name, a, b = activation
-    row = ROWS[name]
+    record = RECORDS[activation.name]
     if chain.is_empty and not _torch_differs(activation, input, inplace):
         if not inplace:
-            return row.plain(input, a, b)
-        if row.in_place is not None:
-            return row.in_place(input, a, b)
+            return record.forward(input, activation)
+        if record.in_place is not None:
+            return record.in_place(input, activation)
     if inplace:
         # Autograd may save these, and any of them may share the input's memory.
         chain = chain.with_operands(lambda operand: operand.clone())
@@ -45,7 +45,7 @@ def activate(
         # Selecting here too keeps a dropped element's gradient 0 where its slope is NaN.
         z = torch.where(keep, z, 0)
         gate = None if gate is None else torch.where(keep, gate, 0)
-    y = z if name == "identity" and not chain.is_empty else row.plain(z, a, b)
+    y = z if activation.name == "identity" and not chain.is_empty else record.forward(z, activation)
     if chain.gain != 1:
         y = y * chain.gain
     if gate is not None:
@@ -93,6 +93,17 @@ def batch_norm_act(
     dtype = _output_dtype(input, residual)
     y = activate(activation, batch_norm(input, *norm_arguments), Chain(residual=residual))
     return y if dtype is None else y.to(dtype)
+
+
+def group_norm_act(
+    activation: Activation, input: Tensor, groups: int, weight: Any, bias: Any, eps: float
+) -> Tensor:
+    if weight is None and bias is not None:  # torch's backward would need it.
+        weight = torch.ones_like(bias)
+    if is_symbolic(input) or input.dtype not in NARROW_DTYPES:
+        return activate(activation, F.group_norm(input, groups, weight, bias, eps), Chain())
+    wide: Any = [t if t is None or t.dtype != input.dtype else t.float() for t in (weight, bias)]
+    return group_norm_act(activation, input.float(), groups, *wide, eps=eps).to(input.dtype)  # type: ignore[misc]
 
 
 def pre_activation(input: Tensor, chain: Chain, dtype: Any) -> Tensor:
@@ -149,7 +160,7 @@ def _draw_keep(z: Tensor, p: float) -> Tensor:
 
 def _torch_differs(activation: Activation, input: Tensor, inplace: bool) -> bool:
     """Whether torch's own op breaks a rule that the kernels keep."""
-    if activation.name == "threshold":  # It may round the threshold to 16 bits.
+    if RECORDS[activation.name].torch_rounds:
         return not is_symbolic(input) and input.dtype in NARROW_DTYPES
     # In place, it reads the branch from the output's sign.
     return inplace and activation.name in ("leaky_relu", "elu") and activation.a < 0

@@ -11,9 +11,10 @@ from .._core.extension import native
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 TAIL_KNEE = tl.constexpr(native.TAIL_KNEE)
-EXPM1, ATANH, GAUSSIAN, NORMAL_TAIL = (
+PI = tl.constexpr(3.141592653589793)
+EXPM1, ATANH, GAUSSIAN, NORMAL_TAIL, SINE = (
     tl.constexpr((native.FLOAT32_POLYNOMIALS[name], native.FLOAT64_POLYNOMIALS[name]))
-    for name in ("expm1", "atanh", "gaussian", "normal_tail")
+    for name in ("expm1", "atanh", "gaussian", "normal_tail", "sine")
 )
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -152,13 +153,20 @@ def expm1(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def divide_exactly(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """In fp32, Triton's `/` is an approximation."""
+    if a.dtype == tl.float64:
+        return a / b
+    else:
+        return tl.div_rn(a, tl.broadcast_to(b, a.shape))
+
+
+@triton.jit
 def divide_by_parameter(x: tl.tensor, parameter: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
     if NARROW:
         return x * (1 / parameter)
-    elif x.dtype == tl.float64:
-        return x / parameter
     else:
-        return tl.div_rn(x, tl.broadcast_to(parameter, x.shape))
+        return divide_exactly(x, parameter)
 
 
 @triton.jit
@@ -174,21 +182,45 @@ def log1p_exp(nonpositive: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def self_gated(t: tl.tensor, lever: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
-    """sigmoid(t), and the slope of x * sigmoid(t), where `lever` is x * dt/dx."""
+def self_gated(t: tl.tensor, x_dt: tl.tensor, NARROW: tl.constexpr) -> tl.tuple:
+    """sigmoid(t), and the derivative of x sigmoid(t)."""
     e = exp(-tl.abs(t), NARROW)
     numerator = tl.where(t < 0, e, 1.0)
     r = divide(constant(t, 1.0), e + 1, NARROW)
-    return divide(numerator, e + 1, NARROW), tl.fma(lever, e * r, numerator) * r
+    return divide(numerator, e + 1, NARROW), tl.fma(x_dt, e * r, numerator) * r
 
 
 @triton.jit
-def self_gated_curvature(
-    t: tl.tensor, lever: tl.tensor, base: tl.tensor, NARROW: tl.constexpr
+def self_gated_second_derivative(
+    t: tl.tensor, x_dt_squared: tl.tensor, d2_xt: tl.tensor, NARROW: tl.constexpr
 ) -> tl.tensor:
     e = exp(-tl.abs(t), NARROW)
     r = divide(constant(t, 1.0), e + 1, NARROW)
-    return tl.fma(tl.abs(lever), (e - 1) * r, base) * (e * r) * r
+    return tl.fma(tl.abs(x_dt_squared), (e - 1) * r, d2_xt) * (e * r) * r
+
+
+@triton.jit
+def tanh(x: tl.tensor, rate: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+    e = expm1(tl.abs(x) * (rate * -2), NARROW)
+    return copysign(divide(e, e + 2, NARROW), x)
+
+
+@triton.jit
+def _small_sin(u: tl.tensor) -> tl.tensor:
+    return tl.fma(u * (u * u), _horner(u * u, SINE), u)
+
+
+@triton.jit
+def sines(x: tl.tensor) -> tl.tuple:
+    """sin^2(x) and sin(2 x)"""
+    wide: tl.constexpr = x.dtype == tl.float64
+    n = _nearest_power(x, 1 / PI, 0)[0]
+    u = tl.fma(n, constant(x, -3.141592502593994 if wide else -3.140625), x)
+    u = tl.fma(n, constant(x, -1.5099578831723193e-7 if wide else -9.67502593994140625e-4), u)
+    u = tl.fma(n, constant(x, -1.0780605716316238e-14 if wide else -1.5099579909783764e-7), u)
+    u = at_most(at_least(u, -1.625), 1.625)
+    s = _small_sin(u)
+    return s * s, s * _small_sin(constant(x, PI / 2) - tl.abs(u)) * 2
 
 
 @triton.jit

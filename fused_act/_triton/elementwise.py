@@ -1,4 +1,7 @@
-"""The pipeline over the tiles of csrc/kernel/gpu_plan.h. A program takes TURNS steps of one at a time."""
+"""The pipeline over the tiles of csrc/kernel/gpu_plan.h.
+
+A program takes TURNS steps of one tile at a time.
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +11,15 @@ from . import by_channel, pipeline, strip
 from . import elementary as m
 from .by_channel import COLUMNS, quotient
 from .jit import kernel
-from .pipeline import BACKWARD, KEPT_FROM_MASK, MOMENTS, WITH_NORM
+from .pipeline import (
+    BACKWARD,
+    KEPT_FROM_MASK,
+    LEARNED_A,
+    LEARNED_B,
+    MOMENTS,
+    WITH_LEARNED,
+    WITH_NORM,
+)
 
 FLAT, ALIGNED, ANY = map(tl.constexpr, range(3))
 OFFSET_WEIGHT = tl.constexpr(native.OFFSET_WEIGHT)
@@ -51,8 +62,8 @@ def elementwise_kernel(
     center: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
-    grad_tilt: tl.tensor,
-    grad_shift: tl.tensor,
+    grad_linear: tl.tensor,
+    grad_constant: tl.tensor,
     passed: tl.tensor,
     positive: tl.tensor,
     generator_seed: tl.tensor,
@@ -60,6 +71,7 @@ def elementwise_kernel(
     partials: tl.tensor,
     a: tl.float64,
     b: tl.float64,
+    c: tl.float64,
     gain: tl.float64,
     clamp: tl.float64,
     keep_scale: tl.float64,
@@ -82,6 +94,8 @@ def elementwise_kernel(
     last_row_width: tl.int64,
     column_tiles: tl.int32,
     by_column_tiles: tl.int64,
+    row_tiles: tl.int32,
+    by_row_tiles: tl.int64,
     inner: tl.int64,
     by_inner: tl.int64,
     channels: tl.int64,
@@ -90,8 +104,11 @@ def elementwise_kernel(
     by_row: tl.int64,
     partials_size: tl.int64,
     pieces: tl.int64,
+    sample_size: tl.int64,
     ACTIVATION: tl.constexpr,
+    MORE: tl.constexpr,
     SHAPE: tl.constexpr,
+    HAS_SAMPLES: tl.constexpr,
     PASS: tl.constexpr,
     FEATURES: tl.constexpr,
     LAYOUTS: tl.constexpr,
@@ -106,7 +123,7 @@ def elementwise_kernel(
     # Dividing and multiplying by this shows the compiler the alignment of 16-byte accesses.
     unit: tl.constexpr = 1 if FORM == ANY else lanes
 
-    # element = row * width + column
+    # element = sample * sample_size + row * width + column
     tile = first_tile + tl.program_id(0)
     if FORM == FLAT:
         row_tile, tile_column, step_stride = tile, 0, COLUMNS
@@ -119,8 +136,14 @@ def elementwise_kernel(
     thread, lane = tl.arange(0, shape[0])[:, None], tl.arange(0, lanes)[None, :]
     turn = thread // (COLUMNS // lanes)
     column = tile_column + thread % (COLUMNS // lanes) * lanes
-    first_row = row_tile.to(index) * tile_rows
-    first = first_row.to(tl.int64) * row_width + (column + turn * step_stride)
+    tiles_above, first_channel, sample_start = row_tile, 0, 0
+    if HAS_SAMPLES:
+        sample = quotient(row_tile, (row_tiles, by_row_tiles))
+        tiles_above -= sample * row_tiles
+        first_channel = sample.to(tl.int64) * channels
+        sample_start = sample.to(tl.int64) * (sample_size // unit * unit)
+    first_row = tiles_above.to(index) * tile_rows
+    first = sample_start + first_row.to(tl.int64) * row_width + (column + turn * step_stride)
 
     rows_left, tile_steps = tl.cast(whole_rows, index) - first_row, (tile_rows, steps_per_row)
     last_width = tl.cast(last_row_width, index)
@@ -157,9 +180,8 @@ def elementwise_kernel(
     streams: tl.constexpr = (
         (input is not None) + (residual is not None) + (gate is not None) + (grad is not None)
     )
-    depth: tl.constexpr = _depth(
-        streams, PASS == BACKWARD and streams > 1 and bias is not None, FORM
-    )
+    has_tables: tl.constexpr = bias is not None or center is not None
+    depth: tl.constexpr = _depth(streams, PASS == BACKWARD and streams > 1 and has_tables, FORM)
     reads_masks: tl.constexpr = PASS == BACKWARD or KEPT_FROM_MASK & FEATURES != 0
     batch = strip.fetch_batch(own, 0, depth, reads_masks)
 
@@ -175,19 +197,23 @@ def elementwise_kernel(
         started = by_channel.totals(tl.where(lane_steps > 0, 1.0, zeros), in_first_plane)
         centers = by_channel.totals(starts, in_first_plane) / tl.maximum(started, 1.0)
         tables = (by_channel.spread(centers, in_first_plane, shape),)
-    elif bias is None:
+    elif not has_tables:
         tables = ()
     else:
         columns = tl.cast(tile_column, index) + tl.arange(0, COLUMNS)
-        channel = by_channel.channel_of(columns, planes, periods)
+        channel = first_channel + by_channel.channel_of(columns, planes, periods)
         tables = (
             by_channel.load_table(center, channel, shape),
             by_channel.load_table(scale, channel, shape),
             by_channel.load_table(bias, channel, shape),
-            by_channel.load_table(grad_tilt, channel, shape),
-            by_channel.load_table(grad_shift, channel, shape),
+            by_channel.load_table(grad_linear, channel, shape),
+            by_channel.load_table(grad_constant, channel, shape),
         )
-    scalars = _rounded((a, b, gain, clamp, keep_scale), ITEM_BYTES)
+    parameters = _rounded((a, b, c), ITEM_BYTES)
+    if WITH_LEARNED & FEATURES:
+        parameters = (tables[LEARNED_A], tables[LEARNED_B], 0.0)
+    tail = _rounded((gain, clamp, keep_scale), ITEM_BYTES)
+    scalars = (parameters, tail[0], tail[1], tail[2])
     call_seed = tl.cast(seed, tl.int64).to(tl.uint64)
     if generator_seed is not None:
         call_seed += tl.load(generator_seed).to(tl.uint64)
@@ -207,7 +233,7 @@ def elementwise_kernel(
                 if step == 0 or (FORM == FLAT and ITEM_BYTES == 2) or step < steps:
                     term, second_term = pipeline.run(
                         (rest, step, current[step]), tables, scalars, (call_seed, drop_below),
-                        PASS, ACTIVATION, SHAPE, FEATURES, ITEM_BYTES == 2,
+                        PASS, ACTIVATION, MORE, SHAPE, FEATURES, ITEM_BYTES == 2,
                     )  # fmt: skip
                     if partials is not None:
                         sums = tl.where(step < lane_steps, sums + term, sums)
@@ -221,11 +247,12 @@ def elementwise_kernel(
         corner = (row_tile, tl.cast(tile_column, index), tile_columns, tl.cast(width, index))
         places = by_channel.places(corner, planes, pieces, BY_PLANE)
         total = by_channel.totals(sums, in_first_plane)
-        if PASS == MOMENTS or WITH_NORM & FEATURES:
+        if PASS == MOMENTS or (WITH_NORM | WITH_LEARNED) & FEATURES:
             second_total = by_channel.totals(second_sums, in_first_plane)
             if PASS == MOMENTS:
                 count = by_channel.totals(zeros + all_lane_steps, in_first_plane).to(tl.float64)
-                pivots = center + by_channel.channel_of(places[0], planes, periods) * pivot_stride
+                own_channel = first_channel + by_channel.channel_of(places[0], planes, periods)
+                pivots = center + own_channel * pivot_stride
                 shift = centers.to(tl.float64) - m.widen(tl.load(pivots)).to(tl.float64)
                 unshifted = total.to(tl.float64)
                 total = tl.fma(count, shift, unshifted)

@@ -13,6 +13,7 @@ from .._core.extension import native
 from . import activations, pipeline
 from .channels import channels_kernel
 from .elementwise import elementwise_kernel
+from .groups import groups_kernel
 from .softmax import merge_summaries_kernel, softmax_kernel
 
 
@@ -25,20 +26,23 @@ def _start(kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...]) -
 
 
 channels = partial(_start, channels_kernel)
+groups = partial(_start, groups_kernel)
 softmax = partial(_start, softmax_kernel)
 merge_summaries = partial(_start, merge_summaries_kernel)
 
 
 def elementwise(programs: int, warps: int, arguments: tuple[Any, ...]) -> Any:
-    """The activation comes as its position among the extension's, and goes on as a function."""
+    """The activation comes as its position among the extension's, and goes on as functions."""
     given = dict(zip(elementwise_kernel.arg_names, arguments, strict=True))
     name = list(native.KERNELS)[given["ACTIVATION"]]
-    at_output = "_at_output" * bool(given["FEATURES"] & pipeline.FROM_OUTPUT.value)
-    if given["PASS"] == pipeline.SECOND and given["SHAPE"] >= pipeline.SMOOTH:
-        name += f"_curvature{at_output}"
-    elif given["PASS"] == pipeline.BACKWARD and at_output:
-        name += f"_slope{at_output}"
-    given["ACTIVATION"] = getattr(activations, name)
+    features, direction = given["FEATURES"], given["PASS"]
+    if direction != pipeline.FORWARD and features & pipeline.FROM_OUTPUT.value:
+        name += "_at_output"
+    given["ACTIVATION"] = given["MORE"] = getattr(activations, name)
+    if direction == pipeline.DOUBLE_BACKWARD and given["SHAPE"] >= pipeline.SMOOTH:
+        given["MORE"] = getattr(activations, f"{name}_second_derivative")
+    elif features & pipeline.WITH_LEARNED.value:
+        given["MORE"] = getattr(activations, f"{name}_gradients")
     return _start(elementwise_kernel, programs, warps, tuple(given.values()))
 
 

@@ -1,7 +1,8 @@
 """csrc/kernel/pipeline.h in Triton, for one step of the kernel in `elementwise`.
 
 FEATURES is a compile-time constant: what a call does not use is not in its kernel. `io` is a step
-of `strip`, with what was fetched for it.
+of `strip`, with what was fetched for it. MORE is the activation's `_second_derivative` in double
+backward, and a learned one's `_gradients` in backward.
 """
 
 import triton
@@ -46,11 +47,13 @@ THROUGH_STATISTICS = _FEATURES["ThroughStatistics"]
 OF_GATE = _FEATURES["OfGate"]
 WANT_GRAD = _FEATURES["WantGrad"]
 WITH_SKIP = _FEATURES["WithSkip"]
+WITH_LEARNED = _FEATURES["WithLearned"]
 KEPT_FROM_MASK = _FEATURES["KeptFromMask"]
 
 # The enumerations of csrc/kernel/launch.h and csrc/math/activations.h.
-FORWARD, BACKWARD, MOMENTS, SECOND = map(tl.constexpr, range(4))
-CENTER, SCALE, BIAS, GRAD_TILT, GRAD_SHIFT = map(tl.constexpr, range(5))
+FORWARD, BACKWARD, MOMENTS, DOUBLE_BACKWARD = map(tl.constexpr, range(4))
+CENTER, SCALE, BIAS, GRAD_LINEAR, GRAD_CONSTANT = map(tl.constexpr, range(5))
+LEARNED_A, LEARNED_B = CENTER, SCALE
 FLAT, LINEAR, RECTIFIED, LEAKY, SMOOTH, SMOOTH_RECTIFIED = map(tl.constexpr, range(6))
 
 
@@ -76,12 +79,12 @@ def _load_gate(io: tl.tuple, FEATURES: tl.constexpr, NARROW: tl.constexpr) -> tl
 
 @triton.jit
 def _through_activation(
-    grad: tl.tensor, slope: tl.tensor, active: tl.tensor, a: tl.tensor, SHAPE: tl.constexpr
+    grad: tl.tensor, derivative: tl.tensor, active: tl.tensor, a: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     if SHAPE == FLAT:
         return tl.zeros_like(grad)
     else:
-        return tl.where(active, grad * slope, grad * a if SHAPE == LEAKY else 0.0)
+        return tl.where(active, grad * derivative, grad * a if SHAPE == LEAKY else 0.0)
 
 
 @triton.jit
@@ -95,8 +98,8 @@ def _forward(
     FEATURES: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    a, b, gain, clamp, keep_scale = scalars
-    y, _slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES), a, b, NARROW)
+    p, gain, clamp, keep_scale = scalars
+    y, _derivative, active = ACTIVATION(_pre_activation(io, tables, FEATURES), p, NARROW)
     passed = tl.full(y.shape, 1, tl.int1)
     if FROM_MASKS & FEATURES and SHAPE == RECTIFIED:
         passed = active
@@ -130,12 +133,14 @@ def _backward(
     tables: tl.tuple,
     scalars: tl.tuple,
     ACTIVATION: tl.constexpr,
+    MORE: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the two sums' terms. With FROM_OUTPUT, ACTIVATION is the slope at the output."""
-    a, b, gain, clamp, keep_scale = scalars
+    """Returns the two sums' terms. With FROM_OUTPUT, ACTIVATION is the `_at_output` function."""
+    p, gain, clamp, keep_scale = scalars
+    a = p[0]
     grad = strip.load(io, GRAD)
     if WITH_DROPOUT & FEATURES:
         grad *= keep_scale
@@ -143,7 +148,7 @@ def _backward(
         passed = strip.load_mask(io, PASSED)
 
     if FROM_OUTPUT & FEATURES:
-        grad *= ACTIVATION(strip.load(io, INPUT), a, b)
+        grad *= ACTIVATION(strip.load(io, INPUT), p, NARROW)[1]
     elif FROM_MASKS & FEATURES:
         if WITH_GAIN & FEATURES:
             grad *= gain
@@ -152,7 +157,8 @@ def _backward(
         elif SHAPE == FLAT:
             grad = tl.zeros_like(grad)
     else:
-        y, slope, active = ACTIVATION(_pre_activation(io, tables, FEATURES), a, b, NARROW)
+        z = _pre_activation(io, tables, FEATURES)
+        y, derivative, active = ACTIVATION(z, p, NARROW)
         y *= gain
         gate = m.constant(y, 1.0)
         if WITH_GATE & FEATURES:
@@ -169,7 +175,11 @@ def _backward(
         grad *= gate
         if WITH_GAIN & FEATURES:
             grad *= gain
-        grad = _through_activation(grad, slope, active, a, SHAPE)
+        if WITH_LEARNED & FEATURES:
+            terms = MORE(z, p, grad, NARROW)
+            if WITH_PASSED & FEATURES:
+                terms = [tl.where(passed, term, 0.0) for term in terms]
+        grad = _through_activation(grad, derivative, active, a, SHAPE)
     if WITH_PASSED & FEATURES:
         grad = tl.where(passed, grad, 0.0)
 
@@ -181,51 +191,53 @@ def _backward(
         weighted = grad * x
         if THROUGH_STATISTICS & FEATURES:
             grad_input = tl.fma(
-                grad, tables[SCALE], tl.fma(x, tables[GRAD_TILT], tables[GRAD_SHIFT])
+                grad, tables[SCALE], tl.fma(x, tables[GRAD_LINEAR], tables[GRAD_CONSTANT])
             )
         else:
             grad_input = grad * tables[SCALE]
     if WANT_INPUT & FEATURES:
         strip.store(io, OUTPUT, grad_input)
+    if WITH_LEARNED & FEATURES:
+        weighted = terms[0]
+        if len(terms) > 1:
+            grad = terms[1]
     return grad, weighted
 
 
 @triton.jit
-def _second(
+def _double_backward(
     io: tl.tuple,
     scalars: tl.tuple,
     ACTIVATION: tl.constexpr,
+    MORE: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    """A smooth ACTIVATION is its `_curvature` function."""
-    a, b, gain, _clamp, _keep_scale = scalars
+    p, gain, _clamp, _keep_scale = scalars
+    a = p[0]
     upstream = strip.load(io, UPSTREAM)
     if WITH_GAIN & FEATURES:
         upstream *= gain
     both = strip.load(io, GRAD) * upstream
-    if SHAPE >= SMOOTH:
-        first, curvature = ACTIVATION(strip.load(io, INPUT), a, b, NARROW)
-    else:
-        first = ACTIVATION(strip.load(io, INPUT), a, b, NARROW)
-    value, slope, active = first
+    z = strip.load(io, INPUT)
+    value, derivative, active = ACTIVATION(z, p, NARROW)
 
     gate = m.constant(both, 1.0)
-    gate_slope = gate
+    gate_derivative = gate
     if WITH_GATE & FEATURES:
         gate = _load_gate(io, FEATURES, NARROW)
     if WITH_SIGMOID_GATE & FEATURES:
-        gate_slope = (1 - gate) * gate
-    crossed = _through_activation(both * gate_slope, slope, active, a, SHAPE)
+        gate_derivative = (1 - gate) * gate
+    crossed = _through_activation(both * gate_derivative, derivative, active, a, SHAPE)
     if OF_GATE & FEATURES:
-        grad_input, grad_grad = crossed, upstream * value * gate_slope
-        grad_gate = both * gate_slope * (value * (1 - (gate + gate)))
+        grad_input, grad_grad = crossed, upstream * value * gate_derivative
+        grad_gate = both * gate_derivative * (value * (1 - (gate + gate)))
     else:
         grad_input, grad_gate = tl.zeros_like(both), crossed
-        grad_grad = _through_activation(upstream * gate, slope, active, a, SHAPE)
+        grad_grad = _through_activation(upstream * gate, derivative, active, a, SHAPE)
         if SHAPE >= SMOOTH:
-            grad_input = _through_activation(both * gate, curvature, active, a, SHAPE)
+            grad_input = _through_activation(both * gate, MORE(z, p, NARROW), active, a, SHAPE)
     if WANT_INPUT & FEATURES:
         strip.store(io, OUTPUT, grad_input)
     if WANT_GATE & FEATURES:
@@ -242,13 +254,14 @@ def run(
     dropout: tl.tuple,
     PASS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    MORE: tl.constexpr,
     SHAPE: tl.constexpr,
     FEATURES: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tuple:
     """Returns the two sums' terms."""
     if PASS == BACKWARD:
-        return _backward(io, tables, scalars, ACTIVATION, SHAPE, FEATURES, NARROW)
+        return _backward(io, tables, scalars, ACTIVATION, MORE, SHAPE, FEATURES, NARROW)
     elif PASS == MOMENTS:
         offset = strip.load(io, INPUT) - tables[CENTER]
         return offset, offset * offset
@@ -256,5 +269,5 @@ def run(
         if PASS == FORWARD:
             _forward(io, tables, scalars, dropout, ACTIVATION, SHAPE, FEATURES, NARROW)
         else:
-            _second(io, scalars, ACTIVATION, SHAPE, FEATURES, NARROW)
+            _double_backward(io, scalars, ACTIVATION, MORE, SHAPE, FEATURES, NARROW)
         return 0.0, 0.0

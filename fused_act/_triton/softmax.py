@@ -20,14 +20,14 @@ def _lowest(like: tl.tensor) -> tl.tensor:
 @triton.jit
 def _read(io: tl.tuple, chunk: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
     """The chunk's offsets, which of them exist, its input and, in backward, its gradient."""
-    input, grad, line_start, spacing, length, real = io
+    input, grad, line_start, spacing, length, real, sign = io
     position = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
     offsets, live = line_start + position * spacing, real & (position < length)
     x = m.widen(tl.load(input + offsets, live, other=0.0))
     if grad is None:
-        return offsets, live, tl.where(live, x, float("-inf")), x
+        return offsets, live, tl.where(live, x * sign, float("-inf")), x
     else:
-        return offsets, live, x, m.widen(tl.load(grad + offsets, live, other=0.0))
+        return offsets, live, x, m.widen(tl.load(grad + offsets, live, other=0.0)) * sign
 
 
 @triton.jit
@@ -37,6 +37,7 @@ def _summarise(
     top: tl.tensor,
     total: tl.tensor,
     FORWARD: tl.constexpr,
+    LOG: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tuple:
     """Adds a chunk to its line's summary."""
@@ -45,7 +46,7 @@ def _summarise(
         total *= m.exp(top - new_top, NARROW)
         return new_top, total + tl.sum(m.exp(x - new_top, NARROW), 1, keep_dims=True)
     else:
-        return top, total + tl.sum(x * upstream, 1, keep_dims=True)
+        return top, total + tl.sum(upstream if LOG else x * upstream, 1, keep_dims=True)
 
 
 @triton.jit
@@ -55,9 +56,14 @@ def _result(
     top: tl.tensor,
     total: tl.tensor,
     FORWARD: tl.constexpr,
+    LOG: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tensor:
-    if FORWARD:
+    if LOG and FORWARD:
+        return x - top - tl.log(total)
+    elif LOG:
+        return upstream - m.exp(x, NARROW) * total
+    elif FORWARD:
         return m.exp(x - top, NARROW) * m.divide(m.constant(x, 1.0), total, NARROW)
     else:
         return x * (upstream - total)
@@ -74,6 +80,8 @@ def softmax_kernel(
     inner: tl.int64,
     shares: tl.int32,
     rounds: tl.int32,
+    LOG: tl.constexpr,
+    SIGN: tl.constexpr,
     STAGE: tl.constexpr,
     AS_ROWS: tl.constexpr,
     IN_ROUNDS: tl.constexpr,
@@ -88,10 +96,10 @@ def softmax_kernel(
     line = (tl.program_id(0) // shares).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     if AS_ROWS:
         length, real = length // UNIT * UNIT, line < lines
-        io = (input, grad, line * length, 1, length, real)
+        io = (input, grad, line * length, 1, length, real, SIGN)
     else:
         inner, real = inner // UNIT * UNIT, line < lines // UNIT * UNIT
-        io = (input, grad, line // inner * (length - 1) * inner + line, inner, length, real)
+        io = (input, grad, line // inner * (length - 1) * inner + line, inner, length, real, SIGN)
 
     total = m.widen(tl.zeros((LINES, 1), input.dtype.element_ty))
     top = total + _lowest(total)
@@ -99,23 +107,25 @@ def softmax_kernel(
     if IN_ROUNDS:
         for chunk in range(last):
             _offsets, _live, early, early_upstream = _read(io, chunk, CHUNK)
-            top, total = _summarise(early, early_upstream, top, total, forward, narrow)
+            top, total = _summarise(early, early_upstream, top, total, forward, LOG, narrow)
     offsets, live, x, upstream = _read(io, last, CHUNK)
     if STAGE == APPLY:
         top = tl.load(summaries + 2 * shares * line, real, other=0.0)
         total = tl.load(summaries + 2 * shares * line + 1, real, other=1.0)
     else:
-        top, total = _summarise(x, upstream, top, total, forward, narrow)
+        top, total = _summarise(x, upstream, top, total, forward, LOG, narrow)
 
     if STAGE == SUMMARISE:
         tl.store(summaries + 2 * (shares * line + share), top, real)
         tl.store(summaries + 2 * (shares * line + share) + 1, total, real)
     else:
-        m.store_rounded(output + offsets, _result(x, upstream, top, total, forward, narrow), live)
+        m.store_rounded(
+            output + offsets, _result(x, upstream, top, total, forward, LOG, narrow), live
+        )
     if IN_ROUNDS:
         for back in range(last):
             offsets, live, x, upstream = _read(io, last - 1 - back, CHUNK)
-            result = _result(x, upstream, top, total, forward, narrow)
+            result = _result(x, upstream, top, total, forward, LOG, narrow)
             m.store_rounded(output + offsets, result, live)
 
 

@@ -20,8 +20,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
+from .. import nn as fused_nn
 from .._recomputation import recomputing
-from ..nn import DROP_INS
 from .analysis.routines import growth, routines
 from .analysis.sites import Site
 from .runtime.links import Link
@@ -303,7 +303,7 @@ class FusedMethod:
 
 def _restore_format_1(module: nn.Module, swapped: tuple[str, ...]) -> None:
     """It put our drop-ins in the place of torch's activation modules."""
-    torchs = {ours: theirs for theirs, ours in DROP_INS.items()}
     for child in map(module._modules.get, swapped):
-        if type(child) in torchs:
-            child.__class__ = torchs[type(child)]  # type: ignore[index]
+        name = type(child).__name__
+        if type(child) is getattr(fused_nn, name, None) and hasattr(nn, name):
+            child.__class__ = getattr(nn, name)

@@ -16,7 +16,7 @@ from .analysis.routines import Routine, is_activation, routines
 from .analysis.sites import Found, Site
 from .api import require_module
 from .converted import conversion_of, is_refused, original_class, refusals
-from .operations import Role, operation_of, patch_beneath, role_of
+from .operations import ANCHORS, Role, operation_of, patch_beneath, role_of
 from .runtime.links import Link
 from .runtime.rewriting import Program
 from .sandbox import CannotCopy
@@ -147,7 +147,7 @@ class _Reading(NamedTuple):
             )
 
         anchor = site.anchor
-        count = 0 if anchor.role is Role.DROPOUT else len(site.callees)
+        count = len(site.callees) if anchor.role in ANCHORS else 0
         trial = None if self.trials is None else self.trials[site.key]
         if (
             reason := self._site_hindrance(routine, site)

@@ -13,15 +13,23 @@ from torch import Tensor, nn
 
 from .. import functional
 from .. import nn as fused_nn
-from .._core.activations import NAMED, Activation, gelu_form, reader_of
+from .._core.activation import Activation
+from .._core.records import NAMED, RECORDS, bind, form_of
+from .._core.spellings import Reader, reader_of
 from .runtime import layers
-from .runtime.norms import FunctionNorm, ModuleNorm
+from .runtime.norms import (
+    FunctionBatchNorm,
+    FunctionGroupNorm,
+    ModuleBatchNorm,
+    read_group_norm,
+    read_instance_norm,
+)
 from .stock import Stock, is_from_its_package, patched
 
 
 class Role(enum.Enum):
     LAYER = "layer"
-    NORM = "batch norm"
+    NORM = "norm"
     ADD = "residual"
     ACTIVATION = "activation"
     SQUARE = "square"
@@ -30,8 +38,11 @@ class Role(enum.Enum):
     DROPOUT = "dropout"
     SKIP = "an addition after dropout"
     IDLE = "a step that returns its input"
-    WHOLE = "softmax or GLU, which take no neighbour"
+    WHOLE = "a softmax or GLU, which takes no neighbour"
 
+
+# Of a bad argument. The original call then gets to refuse it, in its own words.
+_REFUSALS = (TypeError, ValueError, RuntimeError)
 
 ANCHORS = (Role.ACTIVATION, Role.WHOLE)
 
@@ -49,10 +60,12 @@ class Operation(NamedTuple):
     role: Role
     read: Callable[..., Any]
     """Returns the step's setting and whether it is in place. It takes a function's arguments after
-    the chain's value, and raises TypeError for a form that cannot be fused; or it takes a module,
+    the chain's value, and raises for a form that cannot be fused; or it takes a module,
     and the setting is None for one that cannot."""
     relies_on: tuple[Stock, ...] = ()
     """What the original step would call, and a fused one would not."""
+    typical: Activation | None = None
+    """For an activation function, whose arguments are only known at run time."""
 
 
 def _stock(*names: str) -> tuple[Stock, ...]:
@@ -63,7 +76,13 @@ def _stock(*names: str) -> tuple[Stock, ...]:
 def _functions() -> dict[Any, Operation]:
     table: dict[Any, Operation] = {}
 
-    def add(role: Role, name: str, read: Callable[..., Any], *more: Any) -> None:
+    def add(
+        role: Role,
+        name: str,
+        read: Callable[..., Any],
+        *more: Any,
+        typical: Activation | None = None,
+    ) -> None:
         """Every namespace's `name` and `name_`."""
 
         def in_place(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
@@ -74,12 +93,9 @@ def _functions() -> dict[Any, Operation]:
                 if hasattr(space, spelled) and is_from_its_package(space, spelled):
                     beneath = _stock(name, f"{name}_") if space is F else ()
                     relies_on = tuple(stock for stock in beneath if stock.owner is torch)
-                    table[getattr(space, spelled)] = Operation(role, reader, relies_on)
+                    table[getattr(space, spelled)] = Operation(role, reader, relies_on, typical)
             if hasattr(Tensor, spelled):
-                table[Method(spelled)] = Operation(role, reader, (Stock(Tensor, spelled),))
-
-    def activation(name: str, read: Callable[..., Any]) -> None:
-        add(Role.ACTIVATION, name, read, functional)
+                table[Method(spelled)] = Operation(role, reader, (Stock(Tensor, spelled),), typical)
 
     def operand(role: Role, name: str) -> None:
         add(role, name, lambda other, /: (other, False))
@@ -88,28 +104,10 @@ def _functions() -> dict[Any, Operation]:
                 role, functools.partial(_operand, in_place), (Stock(Tensor, f"__{spelled}__"),)
             )
 
-    for name in ("relu", "relu6", "selu", "silu", "sigmoid", "tanh"):
-        activation(name, _without_parameters(NAMED[name]))
-    activation(
-        "leaky_relu",
-        lambda negative_slope=0.01, inplace=False: (
-            Activation("leaky_relu", negative_slope),
-            inplace,
-        ),
-    )
-    activation("elu", lambda alpha=1.0, inplace=False: (Activation("elu", alpha, 1.0), inplace))
-    activation(
-        "threshold",
-        lambda threshold, value, inplace=False: (
-            Activation("threshold", threshold, value),
-            inplace,
-        ),
-    )
-    activation("gelu", lambda approximate="none": (gelu_form(approximate), False))
-    activation(
-        "softplus",
-        lambda beta=1.0, threshold=20.0: (Activation("softplus", beta, threshold), False),
-    )
+    for name, record in RECORDS.items():
+        if name == record.function != "identity":
+            typical = NAMED.get(name) or bind(name, **record.examples[0])
+            add(Role.ACTIVATION, name, _activation_reader(name), functional, typical=typical)
     operand(Role.ADD, "add")
     operand(Role.MULTIPLY, "mul")
     operand(Role.SQUARE, "pow")
@@ -119,7 +117,16 @@ def _functions() -> dict[Any, Operation]:
 
     for name, role, read in (
         ("dropout", Role.DROPOUT, read_dropout),
-        ("batch_norm", Role.NORM, lambda *args, **kwargs: (FunctionNorm(*args, **kwargs), False)),
+        (
+            "batch_norm",
+            Role.NORM,
+            lambda *args, **kwargs: (FunctionBatchNorm(*args, **kwargs), False),
+        ),
+        (
+            "group_norm",
+            Role.NORM,
+            lambda *args, **kwargs: (FunctionGroupNorm(*args, **kwargs), False),
+        ),
         ("glu", Role.WHOLE, lambda dim=-1: (functools.partial(functional.glu, dim=dim), False)),
     ):
         if is_from_its_package(F, name):
@@ -131,8 +138,21 @@ def _operand(in_place: bool, other: Any, /) -> tuple[Any, bool]:
     return other, in_place
 
 
-def _without_parameters(activation: Activation) -> Callable[..., Any]:
-    return lambda inplace=False: (activation, inplace)
+def _activation_reader(name: str) -> Callable[..., Any]:
+    record = RECORDS[name]
+    count = len(record.form or record.signature)
+
+    def read(*args: Any, **kwargs: Any) -> tuple[Activation, bool]:
+        in_place = False
+        if record.in_place is not None:
+            in_place = args[count] if len(args) > count else kwargs.pop("inplace", False)
+            args = args[:count] + args[count + 1 :]
+        if not record.form:
+            return bind(name, *args, **kwargs), in_place
+        (value,) = (*args, *kwargs.values()) if args else {**record.form, **kwargs}.values()
+        return form_of(name, value), in_place
+
+    return read
 
 
 def read_dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> tuple[Any, bool]:
@@ -144,11 +164,7 @@ def read_dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -
 FUNCTIONS = _functions()
 _FUNCTION_TYPES = (Method, FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
-# What an activation module calls, where that is not the function of the activation's name.
-_BENEATH = {"gelu_tanh": ("gelu",), "relu6": ("hardtanh",), "squared_relu": ("relu", "square")}
-_BENEATH_ACTIVATIONS = {
-    name: _stock(*_BENEATH.get(name, (name, f"{name}_"))) for name in (*NAMED, "threshold")
-}
+_BENEATH_ACTIVATIONS = {name: _stock(*record.calls, f"{name}_") for name, record in RECORDS.items()}
 
 
 def _idle_unless(probability: str) -> Callable[[Any], tuple[Any, bool]]:
@@ -164,26 +180,45 @@ def _read_whole(function: Callable[..., Tensor]) -> Callable[[Any], tuple[Any, b
 
 
 def _read_norm(*dimensions: int) -> Callable[[Any], tuple[Any, bool]]:
-    return lambda m: (ModuleNorm(m, dimensions), False)
+    return lambda m: (ModuleBatchNorm(m, dimensions), False)
+
+
+def _instance_norm(dimensions: int) -> Operation:
+    read = functools.partial(read_instance_norm, dimensions)
+    return Operation(Role.NORM, lambda m: (read(m), False), _stock("instance_norm"))
+
+
+def _read_softmax_2d(module: nn.Softmax2d) -> tuple[Any, bool]:
+    return lambda x: functional.softmax(x, -3) if x.dim() in (3, 4) else module.forward(x), False
 
 
 def _layer(split: layers.Split, *beneath: str) -> Operation:
     return Operation(Role.LAYER, lambda _: (split, False), _stock(*beneath))
 
 
-_SOFTMAX = Operation(Role.WHOLE, _read_whole(functional.softmax), _stock("softmax"))
 _DROPOUT = Operation(Role.DROPOUT, _read_dropout_module, _stock("dropout"))
-_GLU = Operation(Role.WHOLE, _read_whole(functional.glu), _stock("glu"))
+_WHOLES = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Softmin": "softmin", "GLU": "glu"}
 _MODULES: dict[type, Operation] = {
     **{kind: _layer(*entry) for kind, entry in layers.LAYERS.items()},
     nn.BatchNorm1d: Operation(Role.NORM, _read_norm(2, 3), _stock("batch_norm")),
     nn.BatchNorm2d: Operation(Role.NORM, _read_norm(4), _stock("batch_norm")),
     nn.BatchNorm3d: Operation(Role.NORM, _read_norm(5), _stock("batch_norm")),
+    nn.GroupNorm: Operation(Role.NORM, lambda m: (read_group_norm(m), False), _stock("group_norm")),
+    **{getattr(nn, f"InstanceNorm{n}d"): _instance_norm(n + 2) for n in (1, 2, 3)},
     **dict.fromkeys((nn.Dropout, fused_nn.Dropout), _DROPOUT),
     nn.Dropout2d: Operation(Role.IDLE, _idle_unless("p"), _stock("dropout2d")),
     nn.Identity: Operation(Role.IDLE, lambda _: (0, False)),
-    **dict.fromkeys((nn.Softmax, fused_nn.Softmax), _SOFTMAX),
-    **dict.fromkeys((nn.GLU, fused_nn.GLU), _GLU),
+    **{
+        getattr(home, kind): Operation(
+            Role.WHOLE, _read_whole(getattr(functional, name)), _stock(name)
+        )
+        for kind, name in _WHOLES.items()
+        for home in (nn, fused_nn)
+    },
+    **dict.fromkeys(
+        (nn.Softmax2d, fused_nn.Softmax2d),
+        Operation(Role.WHOLE, _read_softmax_2d, _stock("softmax")),
+    ),
 }
 
 # By package and the end of the class's name, so that those packages need not be installed.
@@ -206,12 +241,19 @@ def _foreign_operation(kind: type) -> Operation | None:
     return None
 
 
+def _read_activation_module(read: Reader, module: nn.Module) -> tuple[Any, bool]:
+    try:
+        return read(module), vars(module).get("inplace", False)
+    except _REFUSALS:
+        return None, False
+
+
 @functools.lru_cache(1024)
 def _module_operation(kind: type) -> Operation | None:
     """Modules count by their exact type, as a subclass may compute anything."""
     operation = _MODULES.get(kind) or _foreign_operation(kind)
     if operation is None and (read := reader_of(kind)):
-        operation = Operation(Role.ACTIVATION, lambda m: (read(m), vars(m).get("inplace", False)))
+        operation = Operation(Role.ACTIVATION, functools.partial(_read_activation_module, read))
     if operation is None:
         return None
     methods = (Stock(kind, name) for name in ("forward", "__call__", "_call_impl"))
@@ -252,7 +294,7 @@ def read_step(
         if not isinstance(callee, nn.Module):
             return operation.read(*args, **kwargs)
         setting, in_place = operation.read(callee)
-    except TypeError:
+    except _REFUSALS:
         return None
     if args or kwargs or setting is None:
         return None

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 import fused_act
+from fused_act._core.backends import AUTO, choice
 from fused_act.conversion.runtime import pending
 from fused_act.conversion.runtime.pending import Pending
 
@@ -59,7 +60,10 @@ def fused_calls():
                 "skip": self.skip is not None,
             }
             calls.append(" ".join([*before, self.activation.name, *filter(after.get, after)]))
-        return force(self)
+        if self.activation is None:
+            return force(self)
+        with fused_act.backend("cpp") if choice.backend == AUTO else contextlib.nullcontext():
+            return force(self)  # A named back end never falls back to plain ops.
 
     with mock.patch.object(pending.Pending, "force", recording):
         yield calls

@@ -37,7 +37,7 @@ namespace fused_act::cuda {
 constexpr int kMultiprocessors = 1;
 
 template <class Arguments>
-void start(void (*kernel)(Arguments), int64_t blocks, int threads, Queue, Arguments arguments) {
+void start(void (*kernel)(Arguments), int64_t blocks, int threads, Stream, Arguments arguments) {
   shim::run_grid(blocks, threads, [&] { kernel(arguments); });
 }
 

@@ -25,6 +25,7 @@ _ROW = "{:<36}{:>5} of{:>5} activations{:>5} of{:>5} norms{:>5} of{:>5} norms be
 _ACTIVATIONS = (
     *("Relu", "Hardtanh", "LeakyRelu", "Threshold", "Elu"),
     *("Gelu", "Silu", "Softplus", "Sigmoid", "Tanh"),
+    *("Hardswish", "Hardsigmoid", "Mish", "Celu", "LogSigmoid", "PreluKernel"),
 )
 
 
@@ -48,7 +49,7 @@ def _sources(node):
 
 
 def _is_norm(node):
-    return _kind(node) == "NativeBatchNorm"
+    return _kind(node) in ("NativeBatchNorm", "NativeGroupNorm")
 
 
 def _norms(nodes):
@@ -98,7 +99,7 @@ def compare(name):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6 * scale + 1e-12)
     activations, left = (sum(_kind(n) in _ACTIVATIONS for n in nodes) for nodes in (before, after))
     direct, summed = _norms(before)
-    with_norms = [call for call in calls if call.startswith("norm")]
+    with_norms = [call for call in calls if call.startswith("norm") and "identity" not in call]
     with_sums = sum("residual" in call for call in with_norms)
     return Reach(
         activations - left, activations, len(with_norms) - with_sums, direct, with_sums, summed

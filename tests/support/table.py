@@ -1,5 +1,6 @@
 """The case table: each activation beside torch's, and the formula written out in float64."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from fused_act import functional as ours
+from fused_act._core.records import LEARNED, RECORDS
 from fused_act._core.timing import saved_storages
 
 
@@ -18,12 +20,9 @@ class Case(NamedTuple):
     theirs: Callable
     saves: str
     """Alone: "bit", "input", "output" or "nothing"."""
-    has_inplace: bool = True
-
-
-def _same(name, saves, has_inplace=True, **parameters):
-    functions = (partial(getattr(module, name), **parameters) for module in (ours, F))
-    return Case(*functions, saves, has_inplace)
+    has_inplace: bool
+    record: str
+    parameters: dict
 
 
 def _step(x):
@@ -35,31 +34,55 @@ def _passing(x, where):
     return passed - passed.detach()
 
 
+def _step_passing(x, straight_through):
+    return _step(x) + _passing(x, x.abs() <= 1 if straight_through else x > math.inf)
+
+
+def snake(x, alpha, beta=None):
+    alpha, beta = (
+        t.view(-1, *[1] * (x.dim() - 2)) for t in (alpha, alpha if beta is None else beta)
+    )
+    return (x + torch.sin(alpha * x) ** 2 / (beta + 1e-9)).view(x.shape)
+
+
+# What torch has no function for, or none that is exact in float64.
+_SPELLED_OUT = {
+    "identity": torch.clone,
+    "step": _step_passing,
+    "squared_relu": lambda x: F.relu(x) ** 2,
+    "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
+    "softcap": lambda x, cap: cap * torch.tanh(x / cap),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "snake": snake,
+}
+_SAVES = {
+    "nothing": "identity step",
+    "bit": "relu threshold leaky_relu relu6 hardtanh hardshrink softshrink step_straight_through",
+    "output": "sigmoid tanh",
+}
+
+
+def _case(name, parameters):
+    record = RECORDS[name]
+
+    def bound(function):
+        if name not in LEARNED:
+            return partial(function, **record.form, **parameters)
+        return lambda x, **more: function(
+            x, *(x.new_full((1,), value) for value in parameters.values()), **more
+        )
+
+    theirs = _SPELLED_OUT.get(record.function) or getattr(F, record.function)
+    function = getattr(ours, record.function)
+    saves = next((what for what, names in _SAVES.items() if name in names.split()), "input")
+    has_inplace = "inplace" in inspect.signature(function).parameters
+    return Case(bound(function), bound(theirs), saves, has_inplace, name, parameters)
+
+
 CASES = {
-    "relu": _same("relu", "bit"),
-    "leaky_relu": _same("leaky_relu", "bit"),
-    "leaky_relu_negative": _same("leaky_relu", "bit", negative_slope=-2.5),
-    "sigmoid": _same("sigmoid", "output"),
-    "tanh": _same("tanh", "output"),
-    "elu": _same("elu", "input", alpha=1.5),
-    "elu_negative": _same("elu", "input", alpha=-0.75),
-    "selu": _same("selu", "input"),
-    "threshold": _same("threshold", "bit", threshold=0.25, value=3.0),
-    "relu6": _same("relu6", "bit"),
-    "gelu": _same("gelu", "input", False),
-    "gelu_tanh": _same("gelu", "input", False, approximate="tanh"),
-    "silu": _same("silu", "input"),
-    "softplus": _same("softplus", "input", False),
-    "softplus_sharp": _same("softplus", "input", False, beta=-4.0, threshold=8.0),
-    "squared_relu": Case(ours.squared_relu, lambda x: F.relu(x) ** 2, "input"),
-    "identity": Case(ours.identity, torch.clone, "nothing"),
-    "step": Case(ours.step, lambda x: _step(x) + _passing(x, x > math.inf), "nothing", False),
-    "step_straight_through": Case(
-        partial(ours.step, straight_through=True),
-        lambda x: _step(x) + _passing(x, x.abs() <= 1),
-        "bit",
-        False,
-    ),
+    name + "_other" * bool(index): _case(name, parameters)
+    for name, record in RECORDS.items()
+    for index, parameters in enumerate(record.examples)
 }
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -86,6 +109,10 @@ def exact(name, x):
     """torch's result, or where that cancels even in float64, a form that does not."""
     if name == "gelu":
         return x * torch.special.erfc(-x / math.sqrt(2)) / 2
+    if name == "tanhshrink":
+        return torch.where(
+            x.abs() < 1e-2, x**3 * (1 / 3 - x**2 * (2 / 15 - x**2 * 17 / 315)), x - x.tanh()
+        )
     if name == "gelu_tanh":
         return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     return CASES[name].theirs(x)

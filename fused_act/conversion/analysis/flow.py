@@ -107,6 +107,7 @@ class Flow:
             if isinstance(node, (ast.Global, ast.Nonlocal)):
                 self._shared.update(node.names)
         self._use: dict[ast.AST, ast.AST] = {}
+        self._in_branches: dict[ast.AST, list[Step]] = {}
         self.used_elsewhere: dict[ast.AST, ast.AST] = {}
         """For a read of a variable that has other readers, the step that made its value."""
         for node in self.order:
@@ -123,8 +124,26 @@ class Flow:
         step = self._source.get(expression)
         return step if is_step(step) else None
 
+    def sources_in_branches(self, expression: ast.AST) -> list[Step]:
+        """The steps that end a branch of an `if`, and whose value then reaches only this."""
+        return self._in_branches.get(expression, [])
+
     def between(self, first: ast.AST, second: ast.AST) -> list[ast.AST]:
-        return self.order[self.time[first] + 1 : self.time[second]]
+        """What may run after the first and before the second."""
+        untaken = {
+            node
+            for test, outcome in self.conditions(first)
+            for statement in getattr(self.parent[test], "orelse", []) * outcome
+            for node in ast.walk(statement)
+        }
+        return [n for n in self.order[self.time[first] + 1 : self.time[second]] if n not in untaken]
+
+    def conditions(self, node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
+        """The test of each `if` around it, and how that has to come out."""
+        for outer in self.ancestors(node):
+            if isinstance(outer, ast.If) and node is not outer.test:
+                yield outer.test, node in outer.body
+            node = outer
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node is not self.function:
@@ -167,7 +186,11 @@ class Flow:
             self._use[step] = step
         if not is_whole or target is None or target.id in self._shared:
             return
-        following = self._following(self.parent[statement] if self.is_optional(step) else statement)
+        last: ast.AST = self.parent[statement] if self.is_optional(step) else statement
+        own = last
+        while not self._following(last) and isinstance(self.parent[last], ast.If):
+            last = self.parent[last]
+        following = self._following(last)
         reader = next((s for s in following if _mentions(s, target.id)), None)
         reads = _reads(reader, target.id) if reader else []
         if reader is None or not reads:
@@ -177,11 +200,15 @@ class Flow:
         if optional is not None and _mentions(optional.targets[0], target.id):
             reader = optional
         if len(reads) > 1 or self._is_read_after(reader, target.id):
-            self.used_elsewhere.update(dict.fromkeys(reads, step))
+            self.used_elsewhere.update(dict.fromkeys(reads if last is own else (), step))
             return
         is_direct = self._statement(reads[0]) is reader and self._always_runs(reads[0])
-        if is_direct and all(map(_only_assigns, between)):
+        if not (is_direct and all(map(_only_assigns, between))):
+            return
+        if last is own:
             self._use[step] = reads[0]
+        elif not self.is_optional(step):
+            self._in_branches.setdefault(reads[0], []).append(step)
 
     def _is_read_after(self, statement: ast.stmt, name: str) -> bool:
         assigned = _assigned_name(statement)

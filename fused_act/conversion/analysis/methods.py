@@ -10,7 +10,7 @@ from torch import nn
 from ..operations import ANCHORS, Method, Role, operation_of, role_of
 from .flow import Flow, Step, is_step, operands
 from .names import UNKNOWN, Names
-from .sites import Found, Grammar, Site, activation_of, drops, is_anchor
+from .sites import Found, Grammar, Site, activation_of, drops, is_anchor, is_batch_norm
 from .source import short
 
 _OPERATORS = {
@@ -30,11 +30,11 @@ class MethodSites(Grammar):
         steps = (self._describe(node) for node in flow.order if is_step(node))
         anchors, seen = [], Counter[str]()
         for step in steps:
-            if step and (is_anchor(step) or self._drops(step)):
+            if step and (is_anchor(step) or self._drops(step) or _is_a_batch_norm(step)):
                 seen[step.label] += 1
                 anchors.append((step, f"{flow.function.name}: {step.label} #{seen[step.label]}"))
-        # A sigmoid may turn out to be another activation's gate, and a dropout its tail.
-        anchors.sort(key=lambda pair: (pair[0].role is Role.DROPOUT, _is_sigmoid(pair[0])))
+        # A sigmoid may turn out to be an activation's gate, and a dropout or a norm its neighbour.
+        anchors.sort(key=lambda pair: (pair[0].role not in ANCHORS, _is_sigmoid(pair[0])))
         for anchor, key in anchors:
             if anchor.node not in self.claimed:
                 self._link(self.grow(anchor, key, self._callees(anchor)))
@@ -86,7 +86,10 @@ class MethodSites(Grammar):
         return [*receiver, *operands(step.node)]
 
     def _producer(self, step: Found, position: int) -> Found | None:
-        node = self._flow.source(self.arguments(step)[position])
+        argument = self.arguments(step)[position]
+        in_branches = self._flow.sources_in_branches(argument)
+        possible = (each for each in in_branches if self._is_taken(each) is not False)
+        node = self._flow.source(argument) or next(possible, None)
         found = self._describe(node) if node else None
         if found and found.role is Role.ADD and len(self.arguments(found)) != 2:
             return None
@@ -97,6 +100,14 @@ class MethodSites(Grammar):
             left, right = (rank.get(p.role, 0) if p and p.role else 0 for p in producers)
             return self._describe(found.node, int(right > left))
         return found
+
+    def _is_taken(self, node: ast.AST) -> bool | None:
+        """Whether the model's settings now lead to it. None if that depends on the call."""
+        verdicts = {
+            truth if (truth := self._names.truth(test)) is None else truth == outcome
+            for test, outcome in self._flow.conditions(node)
+        }
+        return False if False in verdicts else None if None in verdicts else True
 
     def _busy_producer(self, step: Found, position: int) -> Found | None:
         found = self._producer(step, position)
@@ -113,7 +124,10 @@ class MethodSites(Grammar):
         ):
             site.apart.append(f"{found.label}, as its result is used elsewhere too")
         found = self._producer(step, step.position)
-        if found and found.role is Role.NORM:
+        is_in_a_branch = found and found.node in self._flow.sources_in_branches(argument)
+        if found and is_in_a_branch and not self._is_taken(found.node):
+            site.doubts[found.node] = f"{found.label} runs"
+        if found and _is_a_batch_norm(found):
             between = self._flow.between(found.node, site.anchor.node)
             if isinstance(found.callee, nn.Module):
                 culprits = [node for node in between if self._may_use(node, found.callee)]
@@ -301,6 +315,10 @@ def _writes(step: Found) -> bool:
 def _is_work_beyond(node: ast.AST, steps: set[Any]) -> bool:
     is_work = isinstance(node, (ast.stmt, ast.Call, ast.BinOp, ast.Subscript))
     return is_work and node not in steps and getattr(node, "value", None) not in steps
+
+
+def _is_a_batch_norm(step: Found) -> bool:
+    return step.role is Role.NORM and is_batch_norm(step.callee)
 
 
 def _is(step: Found, name: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._core.activations import reader_of
+from ..._core.spellings import reader_of
 from ..operations import ANCHORS, role_of
 
 UNKNOWN = object()
@@ -75,7 +75,10 @@ class Names:
         value = self.resolve(subject)
         if not isinstance(test, ast.Compare):
             return value if type(value) is bool else None
-        if value is UNKNOWN or [self.resolve(each) for each in test.comparators] != [None]:
+        others = [self.resolve(each) for each in test.comparators]
+        if type(value) is str and list(map(type, others)) == [str]:
+            return {ast.Eq: [value] == others, ast.NotEq: [value] != others}.get(type(test.ops[0]))
+        if value is UNKNOWN or others != [None]:
             return None
         return {ast.Is: value is None, ast.IsNot: value is not None}.get(type(test.ops[0]))
 

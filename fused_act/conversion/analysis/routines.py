@@ -19,21 +19,17 @@ from ..stock import is_from_its_package
 from . import source
 from .methods import MethodSites
 from .names import UNKNOWN, Names
-from .sites import SequentialSites, Site, drops
+from .sites import SequentialSites, Site, stands_alone
 from .source import Unreadable
 
 _DEEPEST_CALL = 3
 
 # Activations of torch's that have no kernel here.
-_LEFT_TO_TORCH = (
-    *("celu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "logsigmoid", "mish"),
-    *("prelu", "rrelu", "softmin", "softshrink", "softsign", "tanhshrink"),
-    *("expit", "special_expit"),
-)
+_LEFT_TO_TORCH = ("rrelu", "expit", "special_expit")
 # As functions, these are mostly in attention, whose classes are better left as they are.
-_SOFTMAXES = ("softmax", "log_softmax")
+_SOFTMAXES = ("softmax", "log_softmax", "softmin")
 _ACTIVATION_NAMES = frozenset(
-    {"ACT2FN", *_LEFT_TO_TORCH, *_SOFTMAXES}
+    {"ACT2FN", "logsigmoid", *_LEFT_TO_TORCH, *_SOFTMAXES}
     | set(nn.modules.activation.__all__) - {"MultiheadAttention"}
     | {
         callee.name if isinstance(callee, Method) else callee.__name__.lstrip("_")
@@ -113,10 +109,11 @@ def routines(module: nn.Module, kind: type) -> Iterator[Routine]:
     wanted = _ACTIVATION_NAMES | {
         name for name, value in held.items() if name != "_modules" and _holds_activation(value)
     }
-    dropouts = {"dropout", *(name for name, child in module._modules.items() if drops(child))}
+    alone = {"dropout", *(name for name, child in module._modules.items() if stands_alone(child))}
+    alone |= {"batch_norm"} if module._modules else set()  # A leaf keeps its exact type.
     walks_itself = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
     for name, function in methods(kind).items():
-        is_wanted = wanted & _names_within(function, name) or dropouts & _names_within(
+        is_wanted = wanted & _names_within(function, name) or alone & _names_within(
             function, name, 0
         )
         if (name == "forward" and walks_itself) or is_wanted:

@@ -1,12 +1,15 @@
-"""Finds chains: layer, batch norm, residual, activation, square, gates, gains, clamp, dropout."""
+"""Finds chains: layer, norm, residual, activation, square, gates, gains, clamp, dropout."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
-from ..._core.activations import NAMED, ROWS, Activation
+from ..._core.activation import Activation
+from ..._core.extension import saves_operands
+from ..._core.records import LEARNED, NAMED, RECORDS
 from ..operations import ANCHORS, Role, operation_of, role_of
 from ..runtime.links import LINKS, Link
 
@@ -15,7 +18,6 @@ from ..runtime.links import LINKS, Link
 FEWEST_ELEMENTS = 1 << 15
 # The cheaper torch's own steps are, the more elements it takes.
 CHEAP_SITE_FACTOR, USUAL_SITE_FACTOR = 8, 2
-_COSTLY_ACTIVATIONS = ("tanh", "gelu", "gelu_tanh", "softplus", "elu", "selu")
 
 
 class Found(NamedTuple):
@@ -50,9 +52,9 @@ class Site:
         activation = activation_of(self.anchor)
         roles = {step.role for step in self.steps}
         drops = any(step.role is Role.DROPOUT and _may_be_busy(step) for step in self.steps)
-        if drops or Role.NORM in roles or (activation and activation.name in _COSTLY_ACTIVATIONS):
+        if drops or Role.NORM in roles or (activation and RECORDS[activation.name].is_costly):
             return FEWEST_ELEMENTS
-        is_linear = activation is None or ROWS[activation.name].active is not None
+        is_linear = activation is None or RECORDS[activation.name].active is not None
         is_cheap = is_linear and not roles & {Role.MULTIPLY, Role.SQUARE}
         return FEWEST_ELEMENTS * (CHEAP_SITE_FACTOR if is_cheap else USUAL_SITE_FACTOR)
 
@@ -64,12 +66,12 @@ def activation_of(step: Found) -> Activation | None:
         return None
     if isinstance(step.callee, nn.Module):
         return operation.read(step.callee)[0]
-    is_threshold = getattr(step.callee, "__name__", "").strip("_") == "threshold"
-    return operation.read(*[0, 0] * is_threshold)[0]
+    return operation.typical
 
 
 def _objection(step: Found) -> str | None:
-    known = (nn.Linear, nn.modules.conv._ConvNd, nn.modules.batchnorm._BatchNorm, nn.Dropout)
+    known = (nn.Linear, nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.Dropout)
+    known += (nn.GroupNorm,)
     if step.role is None and isinstance(step.callee, known):
         return f"{step.label} is a {type(step.callee).__name__}, which the kernels do not compute"
     return None
@@ -126,6 +128,13 @@ class Grammar:
                 site.apart.append(f"{add.label}, as backward would keep both addends")
                 site.steps = site.steps[site.steps.index(add) :]
                 site.doubts[add.node] = "it is a bias"
+            if add and any(
+                step.role is Role.NORM and not is_batch_norm(step.callee) for step in head
+            ):
+                site.apart.append(
+                    f"the norm before {add.label}, as only a batch norm takes a residual"
+                )
+                site.steps = site.steps[site.steps.index(add) + 1 :]
         if anchor.role is Role.DROPOUT:
             head = self._extend(site, self.before, (Role.LAYER,))
             skip = self.skip_after(anchor)
@@ -145,6 +154,9 @@ class Grammar:
             other.role is Role.NORM or (other.role is Role.IDLE and other.node in site.doubts)
             for other in later
         )
+        # The bias has to lie along the learned parameters' dimension, as a convolution's does.
+        learns = (activation := activation_of(site.anchor)) and activation.name in LEARNED
+        keeps_bias |= bool(learns) and not isinstance(step.callee, nn.modules.conv._ConvNd)
         settings = {
             "position": step.position,
             "is_first": step == site.steps[0],
@@ -185,11 +197,20 @@ class Grammar:
         if activation is None or any(step.role is Role.SQUARE for step in tail):
             return True
         gated = any(step.role is Role.MULTIPLY and not self.is_gain(step) for step in tail)
-        return ROWS[activation.name].saves_operands(gated, ends_the_chain=not tail)
+        return saves_operands(activation, gated, goes_on=bool(tail))
 
 
 def is_anchor(step: Found) -> bool:
     return step.role in ANCHORS and activation_of(step) != NAMED["identity"]
+
+
+def is_batch_norm(callee: Any) -> bool:
+    return isinstance(callee, nn.modules.batchnorm._BatchNorm) or callee is F.batch_norm
+
+
+def stands_alone(callee: Any) -> bool:
+    """Whether a module that no activation has claimed is worth a site of its own."""
+    return drops(callee) or (role_of(callee) is Role.NORM and is_batch_norm(callee))
 
 
 def drops(callee: Any) -> bool:
@@ -208,7 +229,7 @@ class SequentialSites(Grammar):
             if is_anchor(step):
                 self._link(self.grow(step, name, [step.callee]))
         for step, name in zip(self._steps, container._modules, strict=True):
-            if drops(step.callee) and step.node not in self.claimed:
+            if stands_alone(step.callee) and step.node not in self.claimed:
                 self._link(self.grow(step, name, [step.callee]))
         self.sites.sort(key=lambda site: site.anchor.node)
 

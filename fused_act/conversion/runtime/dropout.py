@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._core.activations import NAMED
 from ..._core.chain import Chain
 from ..._core.extension import native
+from ..._core.records import NAMED
 from ..._core.routing import activate
 from ..operations import read_dropout
 from .watchers import hidden_from_modes
@@ -28,10 +28,10 @@ def dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     except TypeError:
         p = 0
     with hidden_from_modes():
-        is_ours = p > 0 and native.is_ordinary(input) and input.is_floating_point()
+        is_ours = p > 0 and native.is_eager(input) and input.is_floating_point()
     if not is_ours:
         return _TORCHS(input, *args, **kwargs)
-    if native.is_ordinary():
+    if native.is_eager():
         return activate(NAMED["identity"], input, in_place, Chain(dropout=p))
     with hidden_from_modes():
         scale = activate(NAMED["identity"], torch.ones_like(input), False, Chain(dropout=p))

@@ -23,7 +23,7 @@ def _weight_and_bias(layer: nn.Module, width: int) -> tuple[Tensor, Tensor] | No
         found: Any = own["weight"], own["bias"]  # Module.__getattr__ is slow.
     else:
         found = layer.weight, layer.bias
-    is_usual = found[1] is not None and native.is_ordinary(*found) and found[1].shape == (width,)
+    is_usual = found[1] is not None and native.is_eager(*found) and found[1].shape == (width,)
     return found if is_usual else None
 
 
@@ -56,7 +56,7 @@ def frozen_norm(norm: Any, x: Tensor) -> Unbiased | None:
         *(norm.weight, norm.bias),
         *(norm.running_mean, norm.running_var),
     )
-    if x.dim() != 4 or not native.is_ordinary(*tensors):
+    if x.dim() != 4 or not native.is_eager(*tensors):
         return None
     if any((t.shape, t.dtype) != (x.shape[1:2], weight.dtype) for t in tensors):
         return None

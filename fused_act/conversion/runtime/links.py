@@ -15,19 +15,21 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch._prims_common import make_contiguous_strides_for
 from torch.nn.modules import module as modules
 
-from ..._core.activations import NAMED
+from ..._core.activation import Activation
 from ..._core.extension import native
+from ..._core.internals import contiguous_strides
+from ..._core.records import LEARNED, NAMED
 from ..operations import Role, read_step
 from .dropout import OurMasks, dropout
+from .norms import BatchNorm
 from .pending import Pending, force
 from .watchers import announce_passing_over, checkpoint_verdicts, hidden_from_modes, is_private
 
 _DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 _NUMBERS = (float, int)
-_contiguous_strides = functools.lru_cache(1024)(make_contiguous_strides_for)
+_contiguous_strides = functools.lru_cache(1024)(contiguous_strides)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +48,7 @@ class Link:
     fewest_elements: int = 0
     """For a lone activation, which gains less on a small tensor than its link costs."""
     is_anchor: bool = False
-    """For a dropout with no activation before it."""
+    """For a dropout or a norm with no activation beside it."""
     callee: Any = None
     """For operators and methods, whose source has no expression for it."""
     start: Callable[[Tensor, bool], Pending] = Pending
@@ -55,7 +57,7 @@ class Link:
         return self.call(self.callee, *args, **kwargs)
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_eager = native.is_ordinary()
+        is_eager = native.is_eager()
         is_unseen = is_eager and (not isinstance(callee, nn.Module) or is_private(callee))
         if (verdicts := checkpoint_verdicts()) is not None:
             is_unseen = verdicts.setdefault((id(self), id(callee)), is_unseen)
@@ -111,7 +113,7 @@ class _LayerLink(Link):
     def absorb(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Pending | None:
         step = read_step(self.role, callee, args[1:], kwargs)
         if step is None or not (
-            _suits_kernels(args[0]) and native.is_ordinary(*callee._parameters.values())
+            _suits_kernels(args[0]) and native.is_eager(*callee._parameters.values())
         ):
             return None
         if modules._global_forward_hooks:
@@ -139,7 +141,7 @@ class _NormLink(Link):
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
         x = pending.input
-        if not pending.is_untouched or x.dim() not in setting.dimensions:
+        if not pending.is_untouched or x.dim() < 2 or not setting.takes(x):
             return False
         # For other layouts, torch's output would not have the input's strides.
         if x.is_contiguous():
@@ -150,6 +152,8 @@ class _NormLink(Link):
         if modules._global_forward_hooks:
             announce_passing_over(callee)
         pending.norm = setting
+        if self.is_anchor and x.is_cpu:  # On a GPU it would move as many bytes as torch's does.
+            pending.activation = NAMED["identity"]
         return True
 
 
@@ -159,6 +163,8 @@ class _AddLink(Link):
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
         x, other = pending.input, setting
         if visible or not (_suits_kernels(other) and _is_like(x, other)):
+            return False
+        if pending.norm is not None and not isinstance(pending.norm, BatchNorm):
             return False
         if pending.is_untouched and (dim := _bias_dim(x, other)) is not None:
             pending.bias, pending.bias_dim = other if other.dim() == 1 else other.flatten(), dim
@@ -174,8 +180,11 @@ class _ActivationLink(Link):
     role = Role.ACTIVATION
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
-        has_numbers = isinstance(setting.a, _NUMBERS) and isinstance(setting.b, _NUMBERS)
-        if not has_numbers or pending.activation is not None:
+        if setting.name in LEARNED:
+            is_usual = _parameters_fit(setting, pending.input)
+        else:
+            is_usual = isinstance(setting.a, _NUMBERS) and isinstance(setting.b, _NUMBERS)
+        if not is_usual or pending.activation is not None:
             return False
         pending.activation, pending.callee, pending.overwrites = setting, callee, visible
         return True
@@ -274,7 +283,7 @@ class _WholeLink(Link):
     role = Role.WHOLE
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
-        pending.whole = setting
+        pending.whole, pending.callee = setting, callee
         return True
 
 
@@ -282,11 +291,19 @@ LINKS: dict[Role, type[Link]] = {kind.role: kind for kind in Link.__subclasses__
 
 
 def _suits_kernels(value: Any) -> bool:
-    return value is not None and native.is_ordinary(value) and value.dtype in _DTYPES
+    return value is not None and native.is_eager(value) and value.dtype in _DTYPES
 
 
 def _is_like(x: Tensor, other: Tensor) -> bool:
     return other.dtype == x.dtype and other.device == x.device
+
+
+def _parameters_fit(learned: Activation, x: Tensor) -> bool:
+    """In another dtype they would promote the original result, unless autocast casts them."""
+    if not (isinstance(learned.a, Tensor) and _suits_kernels(learned.a)):
+        return False
+    is_cast = LEARNED[learned.name].autocast and torch.is_autocast_enabled(x.device.type)
+    return bool(is_cast) or _is_like(x, learned.a)
 
 
 def _bias_dim(x: Tensor, other: Tensor) -> int | None:

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules import module as modules
 
-from ..._core.activations import NAMED, ROWS, Activation, is_widened_by_autocast
+from ..._core.activation import Activation
 from ..._core.chain import Chain
+from ..._core.extension import saves_operands
+from ..._core.observers import observers
+from ..._core.records import LEARNED, NAMED, RECORDS
 from ..._core.routing import activate, widened_by_autocast
-from .norms import FunctionNorm, ModuleNorm
-from .watchers import observers
-
-_SAVE_THEIR_INPUT = ("elu", "selu", "gelu", "gelu_tanh", "silu", "softplus")
+from ..._core.spellings import is_widened_by_autocast, saves_its_input
+from .norms import Norm
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +27,7 @@ class Pending:
     """Nothing else refers to `input`'s memory."""
     bias: Tensor | None = None
     bias_dim: int = -1
-    norm: ModuleNorm | FunctionNorm | None = None
+    norm: Norm | None = None
     residual: Tensor | None = None
     add: Callable[[Tensor, Tensor], Tensor] = torch.add
     """The addition as it was written, for when no activation follows after all."""
@@ -94,7 +95,9 @@ class Pending:
             output = self.norm.fused(x, activation, self.residual)
         else:
             # Writing over the input spares an allocation, unless backward would need a copy.
-            spares = not records or (self.gate is None and ROWS[activation.name].active is not None)
+            spares = not records or (
+                self.gate is None and RECORDS[activation.name].active is not None
+            )
             in_place = self.overwrites or (spares and self.owned and not x._is_view())
             output = activate(activation, x, in_place, self.chain())
         for observer, token in tokens:
@@ -104,9 +107,8 @@ class Pending:
     def _copy_what_only_we_would_save(self) -> None:
         """The original steps let the model change such a tensor later, and so must the chain."""
         assert self.activation is not None
-        name = self.activation.name
-        is_last = not self.has_tail and self.norm is None
-        if self.overwrites or not ROWS[name].saves_operands(self.gate is not None, is_last):
+        goes_on = self.has_tail or self.norm is not None
+        if self.overwrites or not saves_operands(self.activation, self.gate is not None, goes_on):
             return
         if self.bias is not None:
             self.bias = self.bias.clone()
@@ -114,10 +116,11 @@ class Pending:
             return
         operands = (self.input, self.bias, self.residual, self.gate)
         differentiated = [t is not None and t.requires_grad for t in operands]
-        if not any(differentiated) and self.norm is None:
+        if not any(differentiated) and self.norm is None and self.activation.name not in LEARNED:
             return
         is_direct = self.bias is None and self.residual is None and differentiated[0]
-        if not (self.owned or self.norm is not None or (is_direct and name in _SAVE_THEIR_INPUT)):
+        is_saved_anyway = is_direct and saves_its_input(self.activation, self.callee)
+        if not (self.owned or self.norm is not None or is_saved_anyway):
             self.input = self.input.clone()
         if self.residual is not None:
             self.residual = self.residual.clone()
@@ -131,7 +134,12 @@ class Pending:
     def _without_activation(self) -> Tensor:
         x = self.input
         if self.whole is not None:
-            return self.whole(x)
+            output = self.whole(x)
+            for observer in observers():
+                observer.after_fused(
+                    observer.before_fused(self.callee, NAMED["identity"], x, Chain()), output
+                )
+            return output
         if self.bias is not None:
             x = activate(NAMED["identity"], x, False, Chain(self.bias, self.bias_dim))
         if self.norm is not None:
@@ -143,11 +151,11 @@ class Pending:
 
     def _announce_to(self, observer: Any) -> list[Any]:
         tokens = []
-        if isinstance(self.callee, nn.Module):
+        if self.callee is not None:
             tokens.append(
                 observer.before_fused(self.callee, self.activation, self.input, self.chain())
             )
-        if isinstance(self.gate_callee, nn.Module):
+        if self.gate_callee is not None:
             # To the sigmoid, the rest of the chain is the gate.
             ungated = self.chain()._replace(gate=None, sigmoid_gate=False, clamp=None, dropout=0.0)
             assert self.activation is not None

@@ -67,7 +67,7 @@ class Rewritten:
         """Compilers do their own fusing."""
         if is_dynamo_compiling() or native is None or native.is_small(input, self.fewest_elements):
             return True
-        return not native.is_ordinary() and is_traced()
+        return not native.is_eager() and is_traced()
 
 
 rewritten = functools.lru_cache(maxsize=1024)(Rewritten)

@@ -3,36 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as modules
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ..._core.activations import Activation
-from ..._core.chain import Chain
+from ..._core import internals
 from ..._core.hooks import has_hooks
-
-
-class Observer:
-    """A global forward hook that sites report to, so that they can stay fused."""
-
-    def passed_over(self, layer: nn.Module) -> None:
-        """A layer or a norm has run, or is about to, without a call to its module."""
-
-    def before_fused(
-        self, module: nn.Module, activation: Activation, input: Tensor, chain: Chain
-    ) -> Any:
-        """`module`'s activation is about to run in `chain`. The result goes to `after_fused`."""
-
-    def after_fused(self, token: Any, output: Tensor) -> None:
-        pass
-
-
-def observers() -> list[Observer]:
-    hooks: dict[int, Any] = modules._global_forward_hooks
-    return [hook for hook in hooks.values() if isinstance(hook, Observer)]
+from ..._core.observers import Observer, observers
 
 
 def announce_passing_over(layer: nn.Module) -> None:
@@ -58,18 +36,15 @@ def is_traced() -> bool:
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or internals.is_transforming()
+        or internals.is_making_fx()
     )
 
 
 @contextlib.contextmanager
 def hidden_from_modes() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with internals.dispatch_modes_off(), internals.torch_function_off():
         yield
-
-
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def checkpoint_verdicts() -> dict[Hashable, bool] | None:
@@ -77,7 +52,7 @@ def checkpoint_verdicts() -> dict[Hashable, bool] | None:
 
     Its recomputation must save what its first run did, though a hook or a mode has come or gone.
     """
-    hooks = _saved_tensor_hooks(True)
+    hooks = internals.saved_tensor_hooks(True)
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     known = vars(hooks[0])

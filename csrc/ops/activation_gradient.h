@@ -1,5 +1,5 @@
 // Backward through an activation and its gate, as a differentiable operation whose own backward is
-// the pipeline's second pass. Higher derivatives run on plain ops.
+// the pipeline's double backward. Higher derivatives run on plain ops.
 #pragma once
 
 #include "elementwise.h"
@@ -7,11 +7,11 @@
 
 namespace fused_act {
 
-class SlopeGradient {
-  friend class KernelSlope;
+class ActivationGradient {
+  friend class KernelDerivative;
 
  public:
-  static constexpr auto kName = "FusedActSlope";
+  static constexpr auto kName = "FusedActDerivative";
   enum : size_t { kMain, kItsGate, kItsGrad, kInputs };
   static constexpr size_t kSaved = kInputs;
   using Inputs = Tensors<kInputs>;
@@ -20,7 +20,7 @@ class SlopeGradient {
   static at::Tensor apply(const Kernels* kernels, const Formula& formula, Features features,
                           const Layout& layout, const Inputs& inputs) {
     features |= inputs[kItsGate].defined() ? kWithGate : 0;
-    return run_recorded(SlopeGradient(kernels, formula, features, layout), inputs);
+    return run_recorded(ActivationGradient(kernels, formula, features, layout), inputs);
   }
 
   at::Tensor forward(const Inputs& inputs, Inputs* saved, const at::Tensor&) const {
@@ -47,10 +47,10 @@ class SlopeGradient {
     if (features_ & kOfGate && !formula_.sigmoid_gate) wants[kItsGate] = false;
     Inputs grads;
     if (!kernels_ || !kernels_can_differentiate(upstream, saved)) {
-      return plain::second_backward(formula_, features_, upstream, saved, wants);
+      return plain::double_backward(formula_, features_, upstream, saved, wants);
     }
     const KernelScope scope(layout_.options().device());
-    Call call = prepare(Pass::kSecond, saved);
+    Call call = prepare(Pass::kDoubleBackward, saved);
     call.read(kUpstream, upstream);
     const auto offer = [&](size_t input, Slot slot, Feature feature) {
       if (!wants[input]) return;
@@ -65,8 +65,8 @@ class SlopeGradient {
   }
 
  private:
-  SlopeGradient(const Kernels* kernels, const Formula& formula, Features features,
-                const Layout& layout)
+  ActivationGradient(const Kernels* kernels, const Formula& formula, Features features,
+                     const Layout& layout)
       : kernels_(kernels), formula_(formula), features_(features), layout_(layout) {}
 
   Call prepare(Pass pass, const Inputs& inputs) const {
@@ -85,26 +85,27 @@ class SlopeGradient {
 };
 
 // For the plain ops: a chain's smooth activation, where they take its other steps themselves.
-class KernelSlope {
+class KernelDerivative {
  public:
-  KernelSlope(const Kernels* kernels, const Formula& chain, Features features)
+  KernelDerivative(const Kernels* kernels, const Formula& chain, Features features)
       : kernels_(kernels),
-        formula_{chain.activation, chain.a, chain.b},
+        formula_{static_cast<const BoundActivation&>(chain)},
         features_(features & kFromOutput) {}
 
-  at::Tensor through_slope(const at::Tensor& grad, const at::Tensor& at) const {
+  at::Tensor backward(const at::Tensor& grad, const at::Tensor& at) const {
     if (!kernels_can_read(grad, at))
       return plain::backward(formula_, features_, Layout(at), grad, Elementwise::Saved{at}, {},
                              false, nullptr)[0];
-    return SlopeGradient::apply(kernels_, formula_, features_, Layout(at), {at, {}, grad});
+    return ActivationGradient::apply(kernels_, formula_, features_, Layout(at), {at, {}, grad});
   }
 
   // The gradients of `at` and of `grad`.
-  std::pair<at::Tensor, at::Tensor> second(const at::Tensor& upstream, const at::Tensor& grad,
-                                           const at::Tensor& at) const {
-    const auto grads = SlopeGradient(kernels_, formula_, features_, Layout(at))
+  std::pair<at::Tensor, at::Tensor> double_backward(const at::Tensor& upstream,
+                                                    const at::Tensor& grad,
+                                                    const at::Tensor& at) const {
+    const auto grads = ActivationGradient(kernels_, formula_, features_, Layout(at))
                            .backward(upstream, {at, {}, grad}, {{true, false, true}, {}});
-    return {grads[SlopeGradient::kMain], grads[SlopeGradient::kItsGrad]};
+    return {grads[ActivationGradient::kMain], grads[ActivationGradient::kItsGrad]};
   }
 
  private:

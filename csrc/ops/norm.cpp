@@ -1,8 +1,8 @@
-#include "batch_norm.h"
+#include "norm.h"
 
+#include "activation_gradient.h"
 #include "call.h"
 #include "plain.h"
-#include "slope_gradient.h"
 
 namespace fused_act {
 namespace {
@@ -11,22 +11,34 @@ at::Tensor materialized_if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? materialized(tensor) : tensor;
 }
 
-class BatchNormAct {
+// Group norm has statistics for each channel of each sample. If the channels are outermost in a
+// sample, those are the planes of one box.
+Box box_for(const Layout& layout, NormSettings settings) {
+  const Box box = layout.box(1);
+  if (settings.groups == 0) return box;
+  const int64_t samples = layout.sizes()[0], channels = samples * box.channels;
+  const int64_t plane = box.size / channels;
+  if (box.channels == 1 || box.inner == plane || plane == 1) return {box.size, channels, plane};
+  return {box.size / samples, box.channels, box.inner, 0, samples};
+}
+
+class NormAct {
  public:
-  static constexpr auto kName = "FusedBatchNormAct";
+  static constexpr auto kName = "FusedNormAct";
   enum : size_t { kMain, kItsWeight, kItsBias, kItsResidual, kInputs };
   enum : size_t { kItsPassed = kInputs, kItsPositive, kItsStatistics, kSaved };
   using Inputs = Tensors<kInputs>;
   using Saved = Tensors<kSaved>;
 
-  BatchNormAct(const Kernels* kernels, const Formula& formula, NormSettings settings,
-               const Inputs& inputs, Tensors<2> running)
+  NormAct(const Kernels* kernels, const Formula& formula, NormSettings settings,
+          const Inputs& inputs, Tensors<2> running)
       : kernels_(kernels),
         formula_(formula),
         settings_(settings),
         running_(std::move(running)),
         layout_(inputs[kMain]),
-        channels_(inputs[kMain].size(1)) {
+        box_(box_for(layout_, settings)),
+        channels_(box_.samples * box_.channels) {
     // The input is saved in any case, so masks only pay where they spare saving a residual.
     if (inputs[kItsResidual].defined()) {
       features_ |= kWithResidual | (formula.is_piecewise_linear() ? formula.saving_masks() : 0);
@@ -67,54 +79,59 @@ class BatchNormAct {
     if (!kernels_ || !kernels_can_differentiate(grad, saved))
       return recorded_backward(grad, saved, request);
     const auto& wants = request.wants;
-    Inputs grads;
     const KernelScope scope(layout_.options().device());
+    const at::Tensor statistics = conformed_statistics(saved[kItsStatistics]);
+    Inputs grads;
     for (const size_t i : {kMain, kItsResidual}) {
       if (wants[i]) grads[i] = layout_.empty();
     }
-    for (const size_t i : {kItsWeight, kItsBias}) {
-      if (wants[i]) grads[i] = allocate(channels_, saved[i].options());
-    }
-    const at::Tensor statistics = conformed_statistics(saved[kItsStatistics]);
-    const auto prepare_pass = [&](Features wanted) {
+    const at::Tensor input = addressable(saved[kMain]), upstream = addressable(grad);
+    const auto backward_call = [&](Features wanted, const at::Tensor& grad_z) {
       const Features unneeded = features_ & kFromMasks ? kWithResidual : 0;
-      Call call = prepare(Pass::kBackward, (features_ & ~unneeded) | wanted, statistics);
-      call.read(kInput, saved[kMain]);
+      Call call = prepare(formula_, Pass::kBackward, (features_ & ~unneeded) | wanted, statistics);
+      call.read(kInput, input);
       call.read(kResidual, saved[kItsResidual]);
-      call.read(kGrad, grad);
+      call.read(kGrad, upstream);
       call.mask(kPassed, saved[kItsPassed]);
       call.mask(kPositive, saved[kItsPositive]);
       if (wanted & kWantInput) call.write(kOutput, grads[kMain]);
-      if (wanted & kWantResidual) call.write(kGradResidual, grads[kItsResidual]);
+      call.write(kGradResidual, grad_z);
+      call.launch.features |= grad_z.defined() ? kWantResidual : 0;
       return call;
     };
 
-    // In training the input's gradient depends on the sums, and so takes a second pass.
+    // In training the input's gradient depends on the sums, and so takes two passes.
     const bool two_passes = settings_.training && wants[kMain];
     const bool sums_wanted = two_passes || wants[kItsWeight] || wants[kItsBias];
-    const PartialSums partial =
-        prepare_pass((sums_wanted ? kWantSums : 0) | (wants[kItsResidual] ? kWantResidual : 0) |
-                     (wants[kMain] && !two_passes ? kWantInput : 0))
-            .run();
+    // A CPU stores a smooth activation's gradient sooner than it finds it twice. In 16 bits that
+    // would round it.
+    const bool stores_grad_z = two_passes && layout_.options().device().is_cpu() &&
+                               !formula_.is_piecewise_linear() && size_of(layout_.dtype()) > 2;
+    const at::Tensor& grad_z = grads[stores_grad_z && !wants[kItsResidual] ? kMain : kItsResidual];
+    Call first = backward_call(
+        (sums_wanted ? kWantSums : 0) | (wants[kMain] && !two_passes ? kWantInput : 0), grad_z);
+    const PartialSums partial = first.run();
     if (!sums_wanted) return grads;
 
-    const at::Tensor line = empty_table(2);
-    ChannelLaunch norm = norm_launch(ChannelStep::kNormBackward, partial.sums, statistics);
-    norm.grad_weight = per_channel(grads[kItsWeight]);
-    norm.grad_bias = per_channel(grads[kItsBias]);
-    norm.grad_tilt = per_channel(line, channels_, 0);
-    norm.grad_shift = per_channel(line, channels_, 1);
-    run(norm);
-    if (two_passes) {
-      Call call = prepare_pass(kWantInput | kThroughStatistics);
-      call.launch.tables[kGradTilt] = norm.grad_tilt;
-      call.launch.tables[kGradShift] = norm.grad_shift;
-      call.run();
-    }
+    const at::Tensor tables = finish_backward(first, partial, statistics, saved, wants, grads);
+    if (!two_passes) return grads;
+    const auto from_grad_z = [&] {
+      Call call = prepare(Formula(), Pass::kBackward, kWithNorm | kWantInput | kThroughStatistics,
+                          statistics);
+      call.read(kInput, input);
+      call.read(kGrad, grad_z);
+      call.write(kOutput, grads[kMain]);
+      return call;
+    };
+    Call second =
+        stores_grad_z ? from_grad_z() : backward_call(kWantInput | kThroughStatistics, {});
+    second.launch.tables[kGradLinear] = per_channel(tables, channels_, 0);
+    second.launch.tables[kGradConstant] = per_channel(tables, channels_, 1);
+    second.run();
     return grads;
   }
 
-  friend std::optional<Replay> replay_of(const BatchNormAct& operation) {
+  friend std::optional<Replay> replay_of(const NormAct& operation) {
     using Source = Replay::Source;
     if (!operation.kernels_) return std::nullopt;
     const Features features = operation.features_;
@@ -133,18 +150,50 @@ class BatchNormAct {
         {{Source::kSaved, kMain}, {Source::kSaved, kItsStatistics}, {residual, kItsResidual}}, run};
   }
 
-  friend std::optional<MaskReplay> mask_replay_of(const BatchNormAct& operation) {
+  friend std::optional<MaskReplay> mask_replay_of(const NormAct& operation) {
     return mask_replay(operation.kernels_, operation.formula_, operation.features_, kItsPassed);
   }
 
  private:
   Call forward_call(Features features, const at::Tensor& statistics, const at::Tensor& input,
                     const at::Tensor& residual, const at::Tensor& output) const {
-    Call call = prepare(Pass::kForward, features, statistics);
-    call.read(kInput, input);
+    Call call = prepare(formula_, Pass::kForward, features, statistics);
+    call.read(kInput, addressable(input));
     call.read(kResidual, residual);
     call.write(kOutput, output);
     return call;
+  }
+
+  // Samples have to be dense.
+  at::Tensor addressable(const at::Tensor& tensor) const {
+    const bool fits = settings_.groups == 0 || tensor.sizes() != layout_.sizes();
+    return fits ? tensor : layout_.densified(materialized(tensor));
+  }
+
+  // Fills in the parameters' gradients, and returns the tables kGradLinear and kGradConstant.
+  at::Tensor finish_backward(const Call& call, PartialSums partial, const at::Tensor& statistics,
+                             const Saved& saved, const std::array<bool, kInputs>& wants,
+                             Inputs& grads) const {
+    const bool by_group = settings_.groups > 0;
+    if (by_group) partial = call.added_up(partial);
+    const at::Tensor tables = empty_table(by_group ? 4 : 2);
+    ChannelLaunch norm = norm_launch(ChannelStep::kNormBackward, partial.sums, statistics);
+    norm.grad_linear = per_channel(tables, channels_, 0);
+    norm.grad_constant = per_channel(tables, channels_, 1);
+    const auto place = [&](size_t input, int64_t row) {
+      if (by_group) return per_channel(tables, channels_, row);
+      if (wants[input]) grads[input] = allocate(channels_, saved[input].options());
+      return per_channel(grads[input]);
+    };
+    norm.grad_weight = place(kItsWeight, 2);
+    norm.grad_bias = place(kItsBias, 3);
+    run(norm);
+    if (by_group && (wants[kItsWeight] || wants[kItsBias])) {
+      const at::Tensor sums = tables.view({4, -1, norm.parameters}).narrow(0, 2, 2).sum(1);
+      if (wants[kItsWeight]) grads[kItsWeight] = sums[0];
+      if (wants[kItsBias]) grads[kItsBias] = sums[1];
+    }
+    return tables;
   }
 
   // What comes back from saved-tensor hooks need not be what was saved.
@@ -155,18 +204,17 @@ class BatchNormAct {
 
   Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
                            const Request<kInputs>& request) const {
-    const KernelSlope slope(kernels_, formula_, features_);
+    const KernelDerivative derivative(kernels_, formula_, features_);
     const bool records = kernels_can_record(grad, saved);
-    if (records && settings_.training && request.wants[kMain] && layout_.size() > 0) {
+    if (records && settings_.training && settings_.groups == 0 && request.wants[kMain] &&
+        layout_.size() > 0) {
       return plain::recorded_norm_backward(formula_, features_, settings_, layout_, grad, saved,
-                                           &slope, [&] { return backward(grad, saved, request); });
+                                           &derivative,
+                                           [&] { return backward(grad, saved, request); });
     }
-    Inputs grads = plain::norm_backward(formula_, features_, settings_, layout_, grad, saved,
-                                        request.anchor, records ? &slope : nullptr);
-    for (size_t i = 0; i < kInputs; ++i) {
-      if (!request.wants[i]) grads[i].reset();
-    }
-    return grads;
+    return only_wanted(plain::norm_backward(formula_, features_, settings_, layout_, grad, saved,
+                                            request.anchor, records ? &derivative : nullptr),
+                       request.wants);
   }
 
   at::TensorOptions table_options() const {
@@ -174,8 +222,9 @@ class BatchNormAct {
   }
   at::Tensor empty_table(int64_t rows) const { return allocate(rows * channels_, table_options()); }
 
-  Call prepare(Pass pass, Features features, const at::Tensor& statistics) const {
-    Call call(*kernels_, layout_, formula_.launch(layout_.dtype(), layout_.box(1)), pass);
+  Call prepare(const Formula& formula, Pass pass, Features features,
+               const at::Tensor& statistics) const {
+    Call call(*kernels_, layout_, formula.launch(layout_.dtype(), box_), pass);
     call.launch.features = features;
     call.launch.tables[kCenter] = per_channel(statistics, channels_, kMean);
     call.launch.tables[kScale] = per_channel(statistics, channels_, kNormScale);
@@ -188,6 +237,10 @@ class BatchNormAct {
     ChannelLaunch norm;
     norm.step = step;
     norm.channels = channels_;
+    if (settings_.groups > 0) {
+      norm.parameters = layout_.sizes()[1];
+      norm.group = norm.parameters / settings_.groups;
+    }
     norm.count = double(layout_.size()) / channels_;
     norm.momentum = settings_.momentum;
     norm.eps = settings_.eps;
@@ -198,21 +251,26 @@ class BatchNormAct {
   }
 
   void run(const ChannelLaunch& norm) const {
-    if (channels_ > 0) kernels_->run(norm, current_queue(layout_.options().device()));
+    if (channels_ > 0) kernels_->run(norm, current_stream(layout_.options().device()));
   }
 
   void compute_statistics(const at::Tensor& input, const Inputs& inputs,
                           const at::Tensor& statistics) const {
     PartialSums moments;
     PerChannel pivot;
+    at::Tensor pivots;
     if (settings_.training && layout_.size() > 0) {
       // Moments about each channel's first element do not cancel, however large the mean.
-      Call call(*kernels_, layout_, Formula().launch(layout_.dtype(), layout_.box(1)),
-                Pass::kMoments);
+      Call call(*kernels_, layout_, Formula().launch(layout_.dtype(), box_), Pass::kMoments);
       call.read(kInput, input);
-      pivot = {call.launch.operands[kInput].data, layout_.dtype(), call.launch.box.inner};
+      pivot = {call.launch.operands[kInput].data, layout_.dtype(), box_.inner};
+      if (box_.samples > 1) {
+        pivots =
+            input.as_strided({box_.samples, box_.channels}, {box_.size, box_.inner}).contiguous();
+        pivot = per_channel(pivots.view(-1));
+      }
       call.launch.tables[kCenter] = pivot;
-      moments = call.run();
+      moments = settings_.groups > 0 ? call.added_up(call.run()) : call.run();
       for (const at::Tensor& updated : running_) {
         if (updated.defined()) updated.mutable_data_ptr();  // Ends any copy-on-write sharing.
       }
@@ -233,18 +291,19 @@ class BatchNormAct {
   NormSettings settings_;
   Tensors<2> running_;
   Layout layout_;
-  int64_t channels_;
+  Box box_;
+  int64_t channels_;  // Of all samples.
   Features features_ = kWithNorm;
 };
 
 }  // namespace
 
-at::Tensor batch_norm_act(const Kernels* kernels, const Formula& formula, NormSettings settings,
-                          const at::Tensor& input, const at::Tensor& running_mean,
-                          const at::Tensor& running_var, const at::Tensor& weight,
-                          const at::Tensor& bias, const at::Tensor& residual) {
-  const BatchNormAct::Inputs inputs = {input, weight, bias, residual};
-  return run_recorded(BatchNormAct(kernels, formula, settings, inputs, {running_mean, running_var}),
+at::Tensor norm_act(const Kernels* kernels, const Formula& formula, NormSettings settings,
+                    const at::Tensor& input, const at::Tensor& running_mean,
+                    const at::Tensor& running_var, const at::Tensor& weight, const at::Tensor& bias,
+                    const at::Tensor& residual) {
+  const NormAct::Inputs inputs = {input, weight, bias, residual};
+  return run_recorded(NormAct(kernels, formula, settings, inputs, {running_mean, running_var}),
                       inputs);
 }
 

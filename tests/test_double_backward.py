@@ -18,11 +18,15 @@ from torch.autograd.functional import hessian
 from torch.utils.checkpoint import checkpoint
 
 from fused_act import backend
-from fused_act._core.activations import NAMED
+from fused_act._core.records import LEARNED, bind
 from fused_act.functional import batch_norm_act, gated_tanh
 
-SMOOTH = ("sigmoid", "tanh", "elu", "selu", "gelu", "silu", "softplus")
-each_smooth = each("name", [name for name in CASES if name.startswith(SMOOTH)])
+each_fixed = each("name", [name for name in CASES if name not in LEARNED])
+SMOOTH = [name for name, case in CASES.items() if case.saves in ("input", "output")]
+each_smooth = each(
+    "name",
+    [name for name in SMOOTH if name not in (*LEARNED, "squared_relu", "hardsigmoid", "hardswish")],
+)
 
 
 def derivatives(function, x, count):
@@ -46,7 +50,7 @@ def gradient_of(function, which):
 
 
 def assert_differentiates_twice(function, exact_function, tensors, which):
-    """The second pass, and the plain ops that stand in for it, against float64."""
+    """Double backward, and the plain ops that stand in for it, against float64."""
 
     def second(function, tensors, upstream, **options):
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
@@ -59,13 +63,13 @@ def assert_differentiates_twice(function, exact_function, tensors, which):
     expected = second(exact_function, [t.double() for t in tensors], upstream.double())
     for create_graph in (False, True):
         actual = second(function, tensors, upstream, create_graph=create_graph)
-        assert actual[0].grad_fn.name() == "FusedActSlopeBackward"
+        assert actual[0].grad_fn.name() == "FusedActDerivativeBackward"
         for got, exact in zip(actual, expected, strict=True):
             assert_near(got, exact)
 
 
 @pytest.mark.kernels
-@each_case
+@each_fixed
 @each_dtype
 @each("which", [0, 1])
 def test_a_gated_gradient_and_its_derivatives_are_each_rounded_once(target, name, dtype, which):
@@ -99,7 +103,7 @@ def test_an_infinite_upstream_gradient_stops_where_a_rectifier_is_off(target, na
     assert not torch.stack([first, *second]).any()
 
 
-@each("name", ["sigmoid", "tanh", "elu", "selu"])
+@each("name", ["sigmoid", "tanh", "elu", "selu", "celu"])
 def test_derivatives_from_the_output(target, name):
     x = torch.linspace(-3, 3, 14, dtype=torch.float64)
     for count in (2, 3):
@@ -155,7 +159,12 @@ def test_squared_relus_derivatives_do_not_overflow_on_the_way(target):
 def test_a_recorded_gradient_may_be_recomputed_on_another_back_end(name, dtype, backends, form):
     def slope(x, grad):
         if form == "normalized":
-            activation = NAMED.get(name, NAMED["relu"])
+            case = CASES[name]
+            given = {
+                key: x.new_full((1,), value) if name in LEARNED else value
+                for key, value in case.parameters.items()
+            }
+            activation = bind(case.record, **given)
             y = batch_norm_act(x, None, None, training=True, activation=activation, residual=grad)
         else:
             y = CASES[name].ours(x, gate=grad if form == "gated" else None)

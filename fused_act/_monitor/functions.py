@@ -1,0 +1,46 @@
+"""Sees the activations that a module calls as torch's functions or as tensor methods."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._core.activation import Activation
+from ..conversion.operations import FUNCTIONS, Role, read_step
+
+_ACTIVATIONS = frozenset(
+    callee for callee, operation in FUNCTIONS.items() if operation.role is Role.ACTIVATION
+)
+_WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+class FunctionWatcher(TorchFunctionMode):
+    fused_act_monitor = True
+    """The extension looks for this, and then runs its kernels as if there were no mode."""
+
+    def __init__(self, report: Callable[[Activation, Tensor], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        output = function(*args, **kwargs or {})
+        if torch.compiler.is_compiling() or function not in _ACTIVATIONS:
+            return output
+        settings = {name: value for name, value in (kwargs or {}).items() if name != "input"}
+        step = read_step(Role.ACTIVATION, function, args[1:], settings)
+        if step is not None and type(output) is Tensor:
+            self._report(step[0], output)
+        return output
+
+
+def is_disturbed_by_a_mode(module: nn.Module) -> bool:
+    """A compiled module would be compiled again, and torch's inference kernels would not run."""
+    if type(module).__name__ == "OptimizedModule":
+        return True
+    if module.training or not isinstance(module, _WITH_FAST_PATHS):
+        return False
+    return not (torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()))

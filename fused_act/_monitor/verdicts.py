@@ -1,0 +1,188 @@
+"""From statistics to problems. docs/monitor.md gives the reason for each threshold."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from .report import LayerHealth, Onset, Report
+from .statistics import Episode, Period, Statistics
+
+FEWEST_OUTPUTS = 64
+DYING_SHARE = 0.3
+# A unit fires rarely if that was sampled at most this often. Each stands for some that did not.
+RARE_FIRINGS, UNSEEN_FOR_EACH_RARE = 4, 3
+SATURATED_SHARE = 2 / 3
+VANISHING_RATIO = 1e-3
+EXPLODING_RATIO, EXPLODING_RESULT_RATIO = 1e4, 1e7
+# A loss scaler halves its scale on each overflow, so it finds its level sooner than this.
+OVERFLOWS_IN_A_ROW = 20
+
+RESULT = "(result)"
+"""The row of the model's own result, which is shown only if a problem begins there."""
+
+
+class Figures(NamedTuple):
+    """Of some periods, on the host."""
+
+    flat: float
+    saturated: float
+    grad_rms: float | None
+    grad_norm: float | None
+    grad_calls: int
+
+    @classmethod
+    def of(cls, periods: Iterable[Period]) -> "Figures":
+        names = ("resting", "saturated", "elements", "grad_squares", "grad_elements", "grad_calls")
+        columns = zip(
+            *([float(getattr(each, name)) for name in names] for each in periods), strict=True
+        )
+        resting, saturated, elements, squares, grad_elements, calls = map(sum, columns)
+        shares = (resting + saturated) / max(elements, 1), saturated / max(elements, 1)
+        if not calls:
+            return cls(*shares, None, None, 0)
+        return cls(
+            *shares, math.sqrt(squares / grad_elements), math.sqrt(squares / calls), int(calls)
+        )
+
+
+def history(row: Statistics) -> dict[int, Figures]:
+    """By each period's first step."""
+    return {period.first_step: Figures.of([period]) for period in (*row.history, *row.recent)}
+
+
+def _since(row: Statistics, holds: Callable[[Figures], bool]) -> int:
+    """The start of the last run of periods in which it holds."""
+    past = history(row)
+    steps = list(past)
+    while len(steps) > 1 and not holds(past[steps[-1]]):
+        steps.pop()
+    while len(steps) > 1 and holds(past[steps[-2]]):
+        steps.pop()
+    return steps[-1]
+
+
+class _Units(NamedTuple):
+    count: int = 0
+    dead: tuple[int, ...] = ()
+    dying_since: int | None = None
+    is_undecided: bool = False
+
+
+def _judge_units(row: Statistics) -> _Units:
+    """As in counting species: where many were seen only a few times, more have not been seen."""
+    if row.last_fired is None:
+        return _Units()
+    last_fired, units = row.last_fired.cpu(), len(row.last_fired)
+    if sum(period.outputs for period in row.recent) < FEWEST_OUTPUTS:
+        return _Units(units, is_undecided=True)
+    firings = sum(period.firings.cpu() for period in row.recent if period.firings is not None)
+    is_silent = (last_fired < row.recent[0].first_step) & (firings == 0)
+    silent = is_silent.nonzero().flatten()
+    rare = int((~is_silent & (firings <= RARE_FIRINGS)).sum())
+    surely_dead, fewest = len(silent) - UNSEEN_FOR_EACH_RARE * rare, math.ceil(DYING_SHARE * units)
+    if surely_dead >= fewest:
+        last = int(torch.kthvalue(last_fired[silent], fewest).values)
+        first_step = next(iter(history(row)))
+        return _Units(units, tuple(silent.tolist()), max(last + 1, first_step))
+    if len(silent) >= fewest:
+        return _Units(units, is_undecided=True)
+    return _Units(units, tuple(silent.tolist()) if surely_dead > 0 else ())
+
+
+def _start(episode: Episode, row: Statistics) -> int | None:
+    return int(episode.first) if int(episode.last) >= row.recent[0].first_step else None
+
+
+def _earliest(onsets: Iterable[Onset]) -> Onset | None:
+    """They come in the order of a step, and `min` keeps the first of equals."""
+    return min(onsets, key=lambda onset: onset.step, default=None)
+
+
+def _first_non_finite(rows: dict[str, Statistics]) -> Onset | None:
+    def may_be_a_scalers(row: Statistics) -> bool:
+        episode = row.non_finite_gradient
+        run = int(episode.last) - max(int(episode.last_clear), int(episode.first) - 1)
+        return run < OVERFLOWS_IN_A_ROW and any(each.has_half_precision for each in rows.values())
+
+    forward = (
+        Onset(path, step, "forward")
+        for path, row in rows.items()
+        if (step := _start(row.non_finite, row)) is not None
+    )
+    backward = (
+        Onset(path, step, "backward")
+        for path, row in reversed(rows.items())
+        if (step := _start(row.non_finite_gradient, row)) is not None and not may_be_a_scalers(row)
+    )
+    return _earliest((*forward, *backward))
+
+
+def _first_exploding(rows: dict[str, Statistics], figures: dict[str, Figures]) -> Onset | None:
+    forward = _earliest(
+        Onset(path, step, "forward")
+        for path, row in rows.items()
+        if (step := _start(row.exploding, row)) is not None
+    )
+    sizes = {
+        path: each.grad_rms
+        for path, each in figures.items()
+        if rows[path].activation and each.grad_rms
+    }
+    if forward or not sizes:
+        return forward
+    limits = []
+    if RESULT in figures and (at_the_result := figures[RESULT].grad_rms):
+        limits.append(EXPLODING_RATIO * at_the_result)
+    at_first = (
+        next(filter(None, (each.grad_rms for each in history(rows[path]).values())))
+        for path in sizes
+    )
+    # Only growth that reaches the first layer: a confident mistake makes a final sigmoid's spike.
+    if next(iter(sizes.values())) > (grown := EXPLODING_RATIO * max(at_first)):
+        limits.append(grown)
+    limit = min(limits, default=math.inf)
+    path = next((path for path in reversed(sizes) if sizes[path] > limit), None)
+    if path is None:
+        return None
+    return Onset(path, _since(rows[path], lambda each: (each.grad_rms or 0) > limit), "backward")
+
+
+def diagnose(given: dict[str, Statistics]) -> Report:
+    rows = {path: given[path] for path in sorted(given, key=RESULT.__eq__) if given[path].recent}
+    for row in rows.values():
+        row.catch_up()
+    figures = {path: Figures.of(row.recent) for path, row in rows.items()}
+    onsets = {"non-finite": _first_non_finite(rows), "exploding": _first_exploding(rows, figures)}
+    layers, largest_later = {}, 0.0
+    for path, row in reversed(rows.items()):
+        own, units = figures[path], _judge_units(row)
+        is_saturated = own.saturated > SATURATED_SHARE
+        is_scant = sum(period.elements for period in row.recent) < FEWEST_OUTPUTS
+        since = {problem: at.step for problem, at in onsets.items() if at and at.layer == path}
+        # Either of those makes every other figure meaningless.
+        if row.activation and not any(onsets.values()):
+            if units.dying_since is not None:
+                since["dying"] = units.dying_since
+            if is_saturated and not is_scant:
+                since["saturated"] = _since(row, lambda each: each.saturated > SATURATED_SHARE)
+            floor = VANISHING_RATIO * largest_later
+            # A branch that starts at 0 has no gradient in its first step.
+            if (
+                own.grad_norm is not None
+                and own.grad_norm < floor
+                and (own.grad_norm or own.grad_calls > 1)
+            ):
+                since["vanishing"] = _since(
+                    row, lambda each, floor=floor: (each.grad_norm or 0) < floor
+                )  # type: ignore[misc]
+            # What lies before a wholly dead layer is cut off by that, and has no fault of its own.
+            is_barrier = "dying" in since and len(units.dead) == units.count
+            largest_later = 0.0 if is_barrier else max(largest_later, own.grad_norm or 0.0)
+        if path != RESULT or since:
+            too_few = units.is_undecided or (is_saturated and is_scant)
+            layers[path] = LayerHealth(
+                row.label, units.count, list(units.dead), own.flat, own.grad_rms, since, too_few
+            )
+    return Report(dict(reversed(layers.items())), onsets["non-finite"])

@@ -14,7 +14,6 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import fused_act
-from fused_act._core.timing import peak_bytes
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 STEPS, BATCH, SIDE = 30, 32, 128
@@ -22,7 +21,6 @@ STEPS, BATCH, SIDE = 30, 32, 128
 
 class Outcome(NamedTuple):
     losses: list[float]
-    peak_bytes: int
     seconds: float
 
 
@@ -38,7 +36,7 @@ def fine_tune(model: nn.Module, data: list[tuple[Tensor, Tensor]]) -> Outcome:
     optimizer = torch.optim.SGD(model.parameters(), 0.03, momentum=0.9)
 
     def step(images: Tensor, labels: Tensor) -> float:
-        optimizer.zero_grad(set_to_none=False)
+        optimizer.zero_grad()
         loss = F.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
@@ -47,7 +45,7 @@ def fine_tune(model: nn.Module, data: list[tuple[Tensor, Tensor]]) -> Outcome:
     losses, start = [step(*data[0])], time.perf_counter()
     losses += [step(*batch) for batch in data[1:]]
     seconds = (time.perf_counter() - start) / (len(data) - 1)
-    return Outcome(losses, peak_bytes(lambda: step(*data[0]), DEVICE), seconds)
+    return Outcome(losses, seconds)
 
 
 def main() -> None:
@@ -55,11 +53,11 @@ def main() -> None:
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).to(DEVICE)
     converted = fused_act.convert(copy.deepcopy(model))  # The one line.
     data = batches()
-    print(f"{'':<12}{'first loss':>12}{'last loss':>12}{'peak, MiB':>12}{'step, ms':>12}")
+    print(f"{'':<12}{'first loss':>12}{'last loss':>12}{'step, ms':>12}")
     for name, twin in (("unconverted", model), ("converted", converted)):
-        losses, peak, seconds = fine_tune(twin, data)
-        print(f"{name:<12}{losses[0]:>12.4f}{losses[-1]:>12.4f}", end="")
-        print(f"{peak / 2**20:>12.1f}{seconds * 1e3:>12.1f}")
+        losses, seconds = fine_tune(twin, data)
+        print(f"{name:<12}{losses[0]:>12.4f}{losses[-1]:>12.4f}{seconds * 1e3:>12.1f}")
+    print(f"\n{fused_act.explain(converted, data[0][0])}")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,6 @@ __all__ = [
 ]
 
 _KEYWORDS = Fusion.__optional_keys__
-_NORMED = Chain(bias_dim=1)
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 _FUSION = """
 The keywords fuse its neighbours, in one pass forward and one backward:
@@ -461,7 +460,7 @@ def batch_norm_act(
     known, running = resolve(activation), (running_mean, running_var)
     settings = (weight, bias, training, momentum, eps, residual)
     return observed(
-        lambda: norms.batch_norm_act(known, input, running, *settings), known, input, _NORMED
+        lambda: norms.batch_norm_act(known, input, running, *settings), known, input, None
     )
 
 
@@ -484,4 +483,4 @@ def group_norm_act(
         activation: a name, or an elementwise activation module.
     """
     known, settings = resolve(activation), (num_groups, weight, bias, eps)
-    return observed(lambda: norms.group_norm_act(known, input, *settings), known, input, _NORMED)
+    return observed(lambda: norms.group_norm_act(known, input, *settings), known, input, None)

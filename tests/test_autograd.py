@@ -86,6 +86,7 @@ def test_third_derivatives(target, name):
     torch.testing.assert_close(third(CASES[name].ours), third(CASES[name].theirs))
 
 
+@pytest.mark.kernels
 @each("function", [ours.relu, ours.leaky_relu, ours.step, FUNCTIONS["relu"]])
 def test_a_piecewise_linear_second_derivative_is_zero_not_an_error(target, function):
     x = leaf(5)
@@ -197,6 +198,7 @@ def test_a_saved_output_makes_no_cycle(function):
         gc.enable()
 
 
+@pytest.mark.kernels
 @each_kind
 def test_backward_under_batching_and_dual_gradients(target, name):
     x, grads = leaf(6), torch.randn(2, 6, dtype=torch.float64)

@@ -24,10 +24,10 @@ from fused_act._core.timing import kept_bytes
 @each(
     "name, options, expected",
     [
-        ("resnet50", {}, {"norm relu": 33, "norm residual relu": 16}),
+        ("resnet50", {}, {"norm relu": 33, "norm residual relu": 16, "norm identity": 4}),
         ("vgg16", {"dropout": 0.0}, {"bias relu": 15}),
         ("squeezenet1_1", {"dropout": 0.0}, {"bias relu": 26}),
-        ("mobilenet_v2", {"dropout": 0.0}, {"norm relu6": 35}),
+        ("mobilenet_v2", {"dropout": 0.0}, {"norm relu6": 35, "norm identity": 17}),
     ],
 )
 def test_torchvision(name, options, expected):

@@ -128,7 +128,7 @@ def an_intermediate_that_is_used_again(self, x, y):
     return out - hidden
 
 
-@fuses("relu", "relu")
+@fuses("relu", "relu", explains="used elsewhere too")
 def an_intermediate_that_the_next_iteration_reads(self, x, y):
     for _ in range(2):
         x = x - y
@@ -196,7 +196,7 @@ def values_that_a_loop_reads(self, x, y):
     return y
 
 
-@fuses("relu")
+@fuses("norm identity", "relu")
 def a_norm_whose_reader_may_not_run(self, x, y):
     hidden = self.norm(self.fc(x))
     if not self.training:
@@ -204,14 +204,14 @@ def a_norm_whose_reader_may_not_run(self, x, y):
     return F.relu(y)
 
 
-@fuses("relu", explains="may use its running statistics")
+@fuses("norm identity", "relu", explains="may use its running statistics")
 def a_norm_whose_statistics_are_read_in_between(self, x, y):
     hidden = self.norm(self.fc(x))
     mean = self.norm.running_mean.clone()
     return F.relu(hidden) - mean
 
 
-@fuses("relu", explains="may use its running statistics")
+@fuses(*["norm identity"] * 2, "relu", explains="may use its running statistics")
 def a_norm_that_a_helper_calls_in_between(self, x, y):
     hidden = self.norm(self.fc(x))
     other = self.normalized(y)
@@ -241,11 +241,35 @@ def a_cast_that_depends_on_the_dtype(self, x, y):
     return x
 
 
-@fuses("silu", explains="may use its running statistics")
+@fuses(*["norm identity"] * 2, "silu", explains="may use its running statistics")
 def a_norm_that_is_called_again_in_between(self, x, y):
     first = self.norm(self.fc(x))
     second = self.norm(y).detach()
     return self.silu(first) - second
+
+
+@fuses("bias relu", "tanh")
+def steps_that_end_a_branch(self, x, y):
+    if self.optional is not None:
+        hidden = self.norm(x)
+    elif len(x) > 1:
+        hidden = self.fc(x)
+    else:
+        hidden = self.other(x)
+    out = F.relu(hidden)
+    if len(x) == 1:  # noqa: SIM108
+        second = self.fc(y)
+    else:
+        second = self.other(y)
+    return out - second.tanh()
+
+
+@fuses("relu")
+def a_step_that_ends_a_branch_and_is_used_again(self, x, y):
+    if len(x) > 1:
+        y = y - 1
+        x = self.fc(x)
+    return F.relu(x) - x - y
 
 
 @fuses()

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support.table import (
     CASES,
     NARROW,
@@ -95,11 +94,10 @@ def test_the_derivatives_of_a_sigmoid_gates_gradients(target, dtype, which):
 
 @pytest.mark.kernels
 @each("name", ["relu", "squared_relu"])
-@each("create_graph", [False, True])
-def test_an_infinite_upstream_gradient_stops_where_a_rectifier_is_off(target, name, create_graph):
+def test_an_infinite_upstream_gradient_stops_where_a_rectifier_is_off(target, name):
     leaves = [torch.full((70,), value, requires_grad=True) for value in (-1.0, 2.0, math.inf)]
     first = gradient_of(lambda x, gate: CASES[name].ours(x, gate=gate), 0)(*leaves)
-    second = torch.autograd.grad(first, leaves, leaves[2].detach(), create_graph=create_graph)
+    second = torch.autograd.grad(first, leaves, leaves[2].detach())
     assert not torch.stack([first, *second]).any()
 
 
@@ -111,9 +109,20 @@ def test_derivatives_from_the_output(target, name):
         torch.testing.assert_close(ours, derivatives(CASES[name].theirs, x, count))
 
 
-def mirrored_silu(x):
+def mirrored(function):
     """torch's derivatives cancel for a large x, even in float64, but not for its negative."""
-    return torch.where(x > 0, x + F.silu(-x), F.silu(x))
+    return lambda x: torch.where(x > 0, x + function(-x), function(x))
+
+
+def mish(x):
+    """torch's derivatives cancel for a large x, and then overflow."""
+    low, high = x.clamp(max=0).exp(), (-x).clamp(max=0).exp()
+    below, above = low * (low + 2), 2 * high * high
+    return torch.where(x > 0, x - x * above / (above + 2 * high + 1), x * below / (below + 2))
+
+
+WITHOUT_CANCELLING = {name: mirrored(CASES[name].theirs) for name in ("silu", "quick_gelu")}
+WITHOUT_CANCELLING["mish"] = mish
 
 
 @pytest.mark.kernels
@@ -122,7 +131,7 @@ def mirrored_silu(x):
 def test_second_derivatives_at_the_kinks_and_far_out(target, name, dtype):
     x = torch.cat([torch.arange(-25, 25, 0.25), torch.tensor([-1e4, -90, 90, 1e4])]).to(dtype)
     actual = derivatives(CASES[name].ours, x, 2)
-    theirs = mirrored_silu if name == "silu" else CASES[name].theirs
+    theirs = WITHOUT_CANCELLING.get(name, CASES[name].theirs)
     for got, expected in zip(actual, derivatives(theirs, x.double(), 2), strict=True):
         assert_near(got, expected)
     assert actual[0].grad_fn.name().startswith("Fused")

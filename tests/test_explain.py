@@ -23,11 +23,11 @@ def lines(model, *inputs):
 
 
 def test_identical_sites_are_grouped_under_a_count():
-    model = fused_act.convert(stack().append(nn.Mish()))
+    model = fused_act.convert(stack().append(nn.RReLU()))
     assert lines(model)[:3] == [
         "3 of 4 activations fused",
         "fused 3 x Sequential (0, ...): bias of 0 (Linear) → 1 (ReLU) → 2 (Dropout)",
-        "not fused 1 x Sequential: 3: the kernels do not compute Mish",
+        "not fused 1 x Sequential: 3: the kernels do not compute RReLU",
     ]
 
 
@@ -46,7 +46,7 @@ def test_convert_warns_when_it_can_do_nothing():
 
 def test_a_layer_replaced_since_is_not_called_fused():
     model = fused_act.convert(stack(depth=2))
-    model[0][0], model[1][1] = nn.LayerNorm(16), nn.Hardswish()
+    model[0][0], model[1][1] = nn.LayerNorm(16), nn.RReLU()
     assert lines(model)[:2] == [
         "1 of 2 activations fused",
         "fused 1 x Sequential (0): 1 (ReLU) → 2 (Dropout)",
@@ -71,7 +71,8 @@ def test_a_class_without_source_names_its_activations():
 
 def test_the_count_is_that_of_the_fused_calls():
     model = fused_act.convert(torchvision.models.efficientnet_b0(dropout=0.0))
-    assert len(fusions(model, torch.randn(2, 3, 32, 32))) == 65
+    calls = fusions(model, torch.randn(2, 3, 32, 32))
+    assert len(calls) - calls.count("norm identity") == 65
     assert lines(model)[0] == "65 of 65 activations fused"
 
 
@@ -101,7 +102,7 @@ class Scattered(nn.Module):
         return torch.tanh(x)
 
     def forward(self, x):
-        x = torch.add(nn.Mish()(x), other := self.squash(x)).softmax(-1)
+        x = torch.add(nn.RReLU()(x), other := self.squash(x)).softmax(-1)
         return nn.ReLU()(torch.add(x, other))
 
 
@@ -110,7 +111,7 @@ def test_activations_outside_the_usual_places_have_lines():
     assert fusions(model, torch.randn(4, 4)) == ["residual relu"]
     report = fused_act.explain(model)
     assert report.startswith("1 of 4 activations fused")
-    for part in ("nn.Mish(): convert has no kernel", "tanh: squash()", "where other has the same"):
+    for part in ("nn.RReLU(): convert has no kernel", "tanh: squash()", "where other has the same"):
         assert part in report
 
 

@@ -26,7 +26,7 @@ from support.table import (
 from fused_act import functional as ours
 from fused_act import nn
 from fused_act._core.extension import saves_operands
-from fused_act._core.records import NAMED
+from fused_act._core.records import LEARNED, NAMED
 
 KEYWORDS = ("bias", "residual", "gate", "gain", "clamp", "dropout", "skip")
 COMBINATIONS = [c for n in range(1, 8) for c in itertools.combinations(KEYWORDS, n)]
@@ -266,7 +266,8 @@ class TestWhatIsSaved:
 
     @each_case
     def test_alone(self, target, name):
-        assert self.saved(name) == {"bit": 125, "nothing": 0}.get(CASES[name].saves, 4000)
+        saved = self.saved(name) - 4 * (name in LEARNED)
+        assert saved == {"bit": 125, "nothing": 0}.get(CASES[name].saves, 4000)
 
     def test_piecewise_linear_chains_save_the_fewest_bits(self, target):
         assert self.saved("relu", bias=1, residual=1, gain=2, clamp=1, dropout=0.1) == 125

@@ -74,7 +74,8 @@ def test_with_the_fusion_keywords(target, form, bias_dim, channels, with_all):
         residual, gate, skip, *learned = rest
         return skip + (1.5 * theirs(z + residual, *learned) * gate).clamp(-2.9, 2.9) * keep
 
-    assert_matches(fused, spelled_out, [*tensors, *learned], grad, slack=4)
+    # A shared parameter's gradient is one sum of all the elements.
+    assert_matches(fused, spelled_out, [*tensors, *learned], grad, slack=x.numel() ** 0.5)
 
 
 @each_form

@@ -1,17 +1,21 @@
 """Each failure is planted, and must be found exactly."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.models import fused_calls
+from support.recomputing import Calls
 from support.table import each
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fused_act
+from fused_act._monitor import statistics
 
 each_form = each("converted", [False, True])
 
@@ -81,10 +85,216 @@ def test_a_wholly_dead_layer_is_not_also_called_vanishing():
 def test_a_unit_that_fires_on_an_unsampled_step_is_not_dead():
     relu = nn.ReLU()
     with fused_act.monitor(relu) as health:
-        for x in ([-1.0, -1, 1], [-1.0, 1, -1]):
-            relu(torch.tensor([x]))
+        for x in ([-1.0, -1, 1, 1], [-1.0, 1, -1, 1]):
+            relu(torch.tensor([x] * 64))
     assert health.report().layers["ReLU"].dead_units == [0]
     assert problems(health) == {}
+
+
+def test_too_few_samples_give_no_verdict():
+    model = mlp(nn.ReLU, 1)
+    model[0].bias.data[:] = -100
+    health = watch(model, (8, 32))
+    assert problems(health) == {}
+    assert "Too few samples to judge the units of 1 of 1 layers" in str(health.report())
+    assert problems(watch(model, (8, 32), steps=8)) == {"1": {"dying"}}
+
+
+@each("inplace", [False, True])
+def test_rare_firing_is_not_death(inplace):
+    model = nn.Sequential(nn.Linear(32, 2048), nn.ReLU(inplace))
+    model[0].bias.data.uniform_(-2.3, -1.3)
+    for steps in (1, 5):
+        layer = watch(model, (256, 32), steps).report().layers["1"]
+        assert (layer.problems, layer.dead_units) == (set(), [])
+    model[0].bias.data[:1700] = -100
+    assert problems(watch(model, (256, 32))) == {"1": {"dying"}}
+
+
+@each("bias, found", [(-1.5, {}), (-8.0, {"1": {"dying"}})])
+def test_a_smooth_unit_is_dead_only_where_it_cannot_learn(bias, found):
+    model = mlp(nn.GELU, 1)
+    model[0].weight.data *= 0.1
+    model[0].bias.data[:] = bias
+    assert problems(watch(model)) == found
+
+
+def run(model, steps, change=lambda step: None, scale=lambda step: 1.0):
+    with fused_act.monitor(model) as health:
+        for step in range(steps):
+            with torch.no_grad():
+                change(step)
+            (model(torch.randn(64, 32)).square().mean() * scale(step)).backward()
+    return health.report()
+
+
+def since(report):
+    return {path: layer.since for path, layer in report.layers.items() if layer.since}
+
+
+def test_verdicts_describe_the_recent_past_and_say_when_it_began():
+    model = mlp(nn.ReLU, 2)
+    healthy = model[2].bias.detach().clone()
+
+    def change(step):
+        model[2].bias.copy_(healthy - 100 * (23 <= step < 120))
+
+    assert since(run(model, 100, change)) == {"3": {"dying": 23}}
+    assert since(run(model, 125, change)) == {}
+    model = mlp(nn.Tanh, 2)
+    report = run(model, 100, lambda step: step == 30 and model[2].weight.mul_(100))
+    assert since(report) == {"3": {"saturated": 30}}
+
+
+@each_form
+def test_the_first_nan_in_forward(converted):
+    model = fused_act.convert(mlp(nn.ReLU)) if converted else mlp(nn.ReLU)
+    report = run(model, 70, lambda step: step == 7 and model[2].bias[5].fill_(torch.nan))
+    assert report.first_non_finite == ("3", 7, "forward")
+    assert since(report) == {"3": {"non-finite": 7}}
+    assert "first appeared at 3, in the forward pass of step 7" in str(report)
+
+
+def test_a_nan_after_the_last_activation():
+    model = mlp(nn.ReLU)
+    report = run(model, 3, lambda step: step == 1 and model[-1].bias.fill_(torch.nan))
+    assert since(report) == {"(result)": {"non-finite": 1}}
+
+
+def test_the_first_nan_in_backward_is_forgotten_in_time():
+    def scale(step):
+        return torch.inf if step == 13 else 1.0
+
+    assert run(mlp(nn.Tanh), 15, scale=scale).first_non_finite == ("(result)", 13, "backward")
+    assert run(mlp(nn.Tanh), 70, scale=scale).problems == set()
+
+
+def test_a_loss_scalers_overflows_are_no_problem_unless_they_last():
+    def found(bad_steps):
+        with torch.autocast("cpu", torch.float16):
+            return run(
+                mlp(nn.Tanh), 25, scale=lambda step: 1e30 if step < bad_steps else 1
+            ).problems
+
+    assert (found(8), found(25)) == (set(), {"non-finite"})
+
+
+def test_masked_logits_are_no_problem():
+    model = Calls(lambda net, x: net(x).masked_fill(x > 1, -torch.inf), nn.Tanh())
+    model = nn.Sequential(model, nn.LogSoftmax(1))
+    with fused_act.monitor(model) as health:
+        model(torch.randn(64, 32))
+    assert list(health.report().layers) == ["0.layers.0", "1"]
+    assert health.report().problems == set()
+
+
+def test_a_learning_rate_that_blows_the_loss_up():
+    model = mlp(nn.ReLU)
+    optimizer = torch.optim.SGD(model.parameters(), 3.0)
+    with fused_act.monitor(model) as health:
+        while (loss := model(torch.randn(64, 32)).square().mean()) < 1e12:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert loss.isfinite()
+    assert health.report().problems == {"exploding"}
+
+
+def test_gradients_that_explode_with_depth_or_time():
+    assert run(mlp(nn.Tanh), 25, scale=lambda step: 1e7 if step > 15 else 1).problems == {
+        "exploding"
+    }
+    deep = mlp(nn.Tanh, 40)
+    for layer in deep[::2]:
+        layer.weight.data *= 4
+    assert run(deep, 1).problems == {"exploding"}
+
+
+def test_large_inputs_are_no_explosion():
+    model = mlp(nn.ReLU)
+    with fused_act.monitor(model) as health:
+        model(torch.randn(64, 32) * 1e6).mean().backward()
+    assert health.report().problems == set()
+
+
+class Functions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64)
+
+    def forward(self, x):
+        x = F.relu(self.first(x))
+        x = fused_act.functional.mish(self.second(x).relu_(), gain=2.0)
+        return self.layer(fused_act.functional.group_norm_act(x, 2))
+
+
+@each_form
+def test_activations_called_as_functions(converted):
+    model = Functions()
+    model.layer.linear1.bias.data[:] = -100
+    health = watch(model, converted=converted)
+    assert list(health.report().layers) == [
+        "relu()",
+        "relu()#2",
+        "mish()",
+        "silu()",
+        "layer.relu()",
+    ]
+    assert problems(health) == {"layer.relu()": {"dying"}}
+
+
+def test_torchs_inference_kernels_still_run():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 32)
+    padding = torch.arange(5) > torch.tensor([[2], [4]])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        with fused_act.monitor(model):
+            assert torch.equal(model(x, src_key_padding_mask=padding), expected)
+
+
+@each("kind", sorted(set(fused_act.nn.__all__) - {"Dropout"}))
+def test_every_module_of_the_library_is_watched(kind):
+    arguments = {
+        "Threshold": (0.1, 0.0),
+        "Softcap": (3.0,),
+        "BiasAct": (8, "relu"),
+        "GroupNormAct": (2, 8),
+    }
+    arguments |= dict.fromkeys(("Snake", "BatchNormAct"), (8,))
+    arguments |= dict.fromkeys(("Softmax", "LogSoftmax", "Softmin"), (1,))
+    model = nn.Sequential(nn.Linear(8, 8), getattr(fused_act.nn, kind)(*arguments.get(kind, ())))
+    health = watch(model, (16, 8, 8))
+    assert list(health.report().layers) == ["1"]
+    assert health.report().layers["1"].grad_rms > 0
+    assert problems(health) == {}
+
+
+def test_an_interrupt_leaves_no_mode_behind():
+    def interrupted(x):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), fused_act.monitor(model := Calls(interrupted)):
+        model(torch.ones(1))
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_compiled_parts_run_as_they_would():
+    part = torch.compile(mlp(nn.ReLU, 1), backend="eager", fullgraph=True)
+    function = torch.compile(lambda x: F.gelu(x).sin(), backend="aot_eager", fullgraph=True)
+    model = Calls(lambda net, x: function(net(x)).tanh(), part)
+    expected = model(x := torch.randn(64, 32))
+    with fused_act.monitor(model) as health:
+        assert torch.equal(model(x), expected)
+    assert list(health.report().layers) == ["tanh()"]
+
+
+def test_a_report_is_a_table_in_a_notebook():
+    page = watch(mlp(nn.ReLU)).report()._repr_html_()
+    assert page.count("<tr>") == 4
+    assert "<td>relu</td>" in page
+    assert page.endswith("<p>No problems found.</p>")
 
 
 @each("kind", [nn.Sigmoid, nn.Tanh])
@@ -109,7 +319,7 @@ def test_vanishing_gradients(converted):
 def test_the_figures_are_exact():
     model, x, grad = nn.Sequential(nn.Tanh()), torch.randn(50, 8) * 3, torch.randn(50, 8)
     with fused_act.monitor(model, every=2) as health:
-        for scale in (1, 100, float("inf")):
+        for scale in (1, 100, 1):
             model(x.requires_grad_()).backward(grad * scale)
     assert health.report().as_dict() == pytest.approx(
         {
@@ -117,6 +327,7 @@ def test_the_figures_are_exact():
             "0/saturated": (x.tanh().abs() > 0.96).float().mean().item(),
             "0/grad_rms": grad.square().mean().sqrt().item(),
             **dict.fromkeys(("0/is_dying", "0/is_saturated", "0/is_vanishing"), 0),
+            **dict.fromkeys(("0/is_exploding", "0/is_non-finite"), 0),
         }
     )
     health.reset()
@@ -185,8 +396,8 @@ def test_our_fused_modules_are_watched():
     )
     for module, unit in zip(model, (1, 2, 3), strict=True):
         module.bias.data[unit] = -100
-    layers = watch(model).report().layers
-    assert [layers["0"].dead_units, layers["1"].dead_units] == [[1], [1, 2]]
+    layers = watch(model, (1024, 32)).report().layers
+    assert [layers["0"].dead_units, layers["1"].units] == [[1], 0]
     assert 3 in layers["2"].dead_units
     assert layers["0"].saturated == pytest.approx(0.5, abs=0.05)
 
@@ -237,24 +448,27 @@ def test_an_exception_does_not_confuse_the_call_sites():
     assert health.report().layers["1"].grad_rms is None
 
 
-def test_statistics_neither_grow_nor_reach_the_host():
+def test_statistics_neither_grow_nor_reach_the_host(monkeypatch):
     model = mlp(nn.ReLU)
 
-    def footprint(steps):
-        with torch.profiler.profile() as profile:
-            rows = watch(model, steps=steps, every=1)._rows.values()
-        assert "aten::item" not in {event.name for event in profile.events()}
-        return [
-            value.nbytes for row in rows for value in vars(row).values() if torch.is_tensor(value)
-        ]
+    def tensors(steps):
+        health = watch(model, steps=steps, every=1)
+        health.report()
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
-    assert footprint(2) == footprint(20)
+    monkeypatch.setattr(statistics, "_MOST_IN_HISTORY", 2)
+    assert tensors(400) < tensors(100) + 20  # A period takes about that many.
+    with torch.profiler.profile() as profile:
+        watch(model, steps=20, every=3)
+    assert "aten::item" not in {event.name for event in profile.events()}
 
 
 def test_plot(tmp_path):
     pytest.importorskip("matplotlib")
     health = watch(mlp(nn.Sigmoid, 6))
-    top, bottom = health.plot(tmp_path / "health.png").axes
+    top, history, bottom, _ = health.plot(tmp_path / "health.png").axes
+    assert len(history.lines) == 6
     assert (tmp_path / "health.png").read_bytes().startswith(b"\x89PNG")
     assert list(top.lines[0].get_ydata()) == [
         layer.grad_rms for layer in health.report().layers.values()

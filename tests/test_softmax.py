@@ -122,6 +122,7 @@ def test_derivatives(target):
 each_relative = each("name", ["log_softmax", "softmin"])
 
 
+@pytest.mark.kernels
 @each_relative
 @each_dtype
 @each("shape", [(7, 10), (7, 1031), (3, 21, 40), (2, 100, 3), (1, 40000)])

@@ -21,7 +21,19 @@ from support.table import (
 from fused_act import functional as ours
 
 NAN, INF = math.nan, math.inf
-WITHIN_FOUR_ULPS = ("sigmoid", "tanh", "elu", "elu_other", "selu", "silu")
+WITHIN_FOUR_ULPS = (
+    "sigmoid",
+    "tanh",
+    "elu",
+    "elu_other",
+    "selu",
+    "silu",
+    "celu",
+    "softcap",
+    "mish",
+)
+# Most of the error is that of rounding alpha * x, which torch's spelling shares.
+FOUR_ULPS_BEYOND_TORCH = ("quick_gelu", "snake")
 
 
 def worst_ulps(name, function, x):
@@ -58,7 +70,8 @@ def test_float32_accuracy(target, name):
         ]
     )
     theirs = worst_ulps(name, CASES[name].theirs, x)
-    assert worst_ulps(name, CASES[name].ours, x) <= (4 if name in WITHIN_FOUR_ULPS else theirs)
+    bound = 4 if name in WITHIN_FOUR_ULPS else theirs + 4 * (name in FOUR_ULPS_BEYOND_TORCH)
+    assert worst_ulps(name, CASES[name].ours, x) <= bound
 
 
 @pytest.mark.kernels

@@ -8,8 +8,8 @@
 namespace fused_act::cpu {
 namespace {
 
-// How a loop differs from the usual one for its features.
-enum class Variant { kUsual, kEveryFeature, kGappedInput };
+// How a loop differs from the usual one for its features. A compact one is unrolled less.
+enum class Variant { kUsual, kEveryFeature, kGappedInput, kCompact };
 
 // Rounding is most of the work where an activation only selects among its input and constants.
 template <class Act, class T>
@@ -18,7 +18,8 @@ constexpr bool kSkipsRounding = Act::kSelects && std::is_same_v<T, BFloat16>;
 template <class Act, class T, Pass kPass, Features kPossible, Variant kVariant = Variant::kUsual>
 void pipeline_loop(const Launch& launch, const Run& run) {
   constexpr bool kExact = kPossible == kLoneFeatures && kSkipsRounding<Act, T>;
-  using Io = std::conditional_t<kVariant == Variant::kGappedInput, GappedIo<T>, RunIo<T, kExact>>;
+  using Io = std::conditional_t<kVariant == Variant::kGappedInput, GappedIo<T>,
+                                RunIo<T, kExact, kVariant == Variant::kCompact ? 2 : 4>>;
   Scalars<Wide<T>> scalars = launch.scalars.as<Wide<T>>();
   if (kExact && std::is_same_v<Act, Threshold>) scalars.b = T(scalars.b);
   const Pipeline<Act, Io, kPossible> pipeline(
@@ -45,11 +46,11 @@ constexpr bool kIsTuned = true;
 #endif
 
 // Null unless the set holds the launch's features.
-template <class Act, class T, Features kSet>
+template <class Act, class T, Features kSet, Variant kVariant = Variant::kUsual>
 RunLoop loop_for(const Launch& launch) {
   if (launch.features & ~kSet) return nullptr;
-  return launch.pass == Pass::kForward ? pipeline_loop<Act, T, Pass::kForward, kSet>
-                                       : pipeline_loop<Act, T, Pass::kBackward, kSet>;
+  return launch.pass == Pass::kForward ? pipeline_loop<Act, T, Pass::kForward, kSet, kVariant>
+                                       : pipeline_loop<Act, T, Pass::kBackward, kSet, kVariant>;
 }
 
 template <class Act, class T>
@@ -68,9 +69,13 @@ RunLoop choose_lone_loop(const Launch& launch) {
 // The loop with the fewest features to test. Only common activations and dtypes have them all.
 template <class Act, class T>
 RunLoop choose_pipeline_loop(const Launch& launch) {
+  constexpr bool kIsUsualType = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
+  constexpr bool kHasAll = kIsTuned && Act::kIsCommon && kIsUsualType;
   if constexpr (Act::kLearned == 0) {
+    constexpr Variant kVariant =
+        kIsTuned && kIsSmooth<Act> && Act::kIsCommon ? Variant::kUsual : Variant::kCompact;
     if (launch.pass == Pass::kDoubleBackward)
-      return pipeline_loop<Act, T, Pass::kDoubleBackward, kDoubleBackwardFeatures>;
+      return pipeline_loop<Act, T, Pass::kDoubleBackward, kDoubleBackwardFeatures, kVariant>;
   }
   if constexpr (Act::kIsCommon) {
     if (reads_across_gaps(launch)) {
@@ -84,8 +89,7 @@ RunLoop choose_pipeline_loop(const Launch& launch) {
   if constexpr (kIsTuned) {
     if (const RunLoop loop = choose_lone_loop<Act, T>(launch)) return loop;
   }
-  constexpr bool kIsUsualType = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
-  if constexpr (kIsTuned && Act::kIsCommon && kIsUsualType) {
+  if constexpr (kHasAll) {
     if (launch.pass == Pass::kBackward) {
       const RunLoop own = find_backward_loop<Act, T>(launch.features, kCommonBackwards<Act>);
       if (own) return own;
@@ -94,7 +98,8 @@ RunLoop choose_pipeline_loop(const Launch& launch) {
     if (const RunLoop loop = loop_for<Act, T, kChainFeatures>(launch)) return loop;
     return loop_for<Act, T, kNormFeatures>(launch);
   } else {
-    return loop_for<Act, T, kChainFeatures | (Act::kLearned ? 0 : kNormFeatures)>(launch);
+    return loop_for<Act, T, kChainFeatures | (Act::kLearned ? 0 : kNormFeatures),
+                    Variant::kCompact>(launch);
   }
 }
 

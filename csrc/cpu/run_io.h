@@ -8,14 +8,15 @@
 namespace fused_act::cpu {
 namespace {
 
-// kExact promises that whatever is stored is a bfloat16 already.
-template <class T, bool kExact>
+// kExact promises that whatever is stored is a bfloat16 already. A pack has whole mask bytes.
+template <class T, bool kExact, int kMostVectors = 4>
 class RunIo {
  public:
   using Lanes = Simd<Wide<T>>;
   using S = typename Lanes::S;
   using V = typename Lanes::V;
-  static constexpr int kVectors = std::min(4, kPack / Lanes::kLanes);
+  static constexpr int kVectors =
+      std::clamp(kMostVectors, 8 / Lanes::kLanes, kPack / Lanes::kLanes);
   static constexpr int kElements = kVectors * Lanes::kLanes;
   using Values = Pack<V, kVectors>;
 

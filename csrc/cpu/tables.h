@@ -49,7 +49,7 @@ class TileTables {
   void fold_sums(int which, S* by_channel, int64_t channels) const {
     const S* sums = sums_[which];
     std::fill_n(by_channel, channels, S(0));
-    each_stretch(0, channels, [&](int64_t entry, int64_t count, int64_t channel) {
+    each_stretch(0, channels, [&](int64_t entry, int64_t count, int64_t channel) FA_LAMBDA {
       if (box_.inner > 1) {
         S sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -68,10 +68,13 @@ class TileTables {
     int64_t plane_end = columns_in_first_plane(), entry_end = kPack;
     length_ = (ceil_div(std::max<int64_t>(columns - plane_end, 0), box_.inner) + 1) * kPack;
     padded_length_ = length_ + kPack;
-    first_plane_ = plane_ = kPack;
-    for (int64_t at = 0; at < columns; at += kPack) {
-      if (at >= plane_end) plane_end += box_.inner, entry_end += kPack;
-      entries_[at / kPack] = entry_end - std::min<int64_t>(plane_end - at, kPack);
+    const int64_t packs = ceil_div<int64_t>(columns, kPack);
+    for (int64_t pack = 0; pack < packs; plane_end += box_.inner, entry_end += kPack) {
+      const int64_t whole = std::min(plane_end / kPack, packs);
+      std::fill(entries_ + pack, entries_ + std::max(whole, pack), uint16_t(entry_end - kPack));
+      pack = std::max(whole, pack);
+      const int64_t left = plane_end - pack * kPack;
+      if (pack < packs && left > 0) entries_[pack++] = entry_end - left;
     }
   }
 
@@ -91,6 +94,13 @@ class TileTables {
   // the channels are innermost, consecutive ones.
   template <class Visit>
   void each_stretch(int64_t channel, int64_t channels, Visit visit) const {
+    if (has_compact_tables(box_)) {  // With a constant count, `visit` needs no loop.
+      for (int64_t entry = 0, length = length_; entry < length; entry += kPack) {
+        visit(entry, kPack, channel);
+        if (++channel == channels) channel = 0;
+      }
+      return;
+    }
     int64_t left_in_plane = first_plane_;
     for (int64_t entry = 0, count; entry < length_; entry += count) {
       count = std::min(box_.inner == 1 ? channels - channel : left_in_plane, length_ - entry);
@@ -114,15 +124,17 @@ class TileTables {
   void fill(const Stored* values, int64_t stride, S* table) const {
     const int64_t first = column_ / box_.inner % box_.channels;
     values += sample_ * box_.channels * stride;
-    each_stretch(first, box_.channels, [&](int64_t entry, int64_t count, int64_t channel) {
-      if (box_.inner > 1) {
-        std::fill_n(table + entry, count, S(values[channel * stride]));
-      } else if (stride == 1) {
-        std::copy_n(values + channel, count, table + entry);
-      } else {
-        for (int64_t i = 0; i < count; ++i) table[entry + i] = S(values[(channel + i) * stride]);
-      }
-    });
+    each_stretch(first, box_.channels,
+                 [&](int64_t entry, int64_t count, int64_t channel) FA_LAMBDA {
+                   if (box_.inner > 1) {
+                     std::fill_n(table + entry, count, S(values[channel * stride]));
+                   } else if (stride == 1) {
+                     std::copy_n(values + channel, count, table + entry);
+                   } else {
+                     for (int64_t i = 0; i < count; ++i)
+                       table[entry + i] = S(values[(channel + i) * stride]);
+                   }
+                 });
   }
 
   const Launch& launch_;

@@ -92,6 +92,9 @@ enum Feature : Features {
   kWithSkip = 1 << 19,
   kKeptFromMask = 1 << 20,
   kWithLearned = 1 << 21,
+  // For two learned parameters. Backward's sums are usually the bias's gradient and the total of
+  // theirs, which serves if they are one tensor. With this, they are b's and a's.
+  kSumsApart = 1 << 22,
 };
 
 // The feature sets that kernels are compiled for. Within a set, features are tested at run time;
@@ -104,7 +107,8 @@ constexpr Features kChainFeatures =
     ~(kWithNorm | kWantResidual | kThroughStatistics | kOfGate | kWantGrad);
 constexpr Features kNormFeatures = (kLoneFeatures & ~kFromOutput) | kWithNorm | kWithResidual |
                                    kWantResidual | kWantSums | kThroughStatistics;
-constexpr Features kLearnedFeatures = kWithLearned | kWithBias | kWantInput | kWantSums;
+constexpr Features kLearnedFeatures =
+    kWithLearned | kWithBias | kWantInput | kWantSums | kSumsApart;
 constexpr Features kDoubleBackwardFeatures = kWithGate | kWithSigmoidGate | kWithGain |
                                              kFromOutput | kOfGate | kWantInput | kWantGate |
                                              kWantGrad;

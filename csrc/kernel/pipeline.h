@@ -111,7 +111,7 @@ class Pipeline {
       through_operands(io, grad);
     }
     if (has(kWithPassed)) keep_only(grad, io.load_mask(kPassed));
-    if (Act::kLearned < 2 && has(kWantSums)) io.accumulate(0, grad);
+    if (has(kWantSums) && !(Act::kLearned > 1 && has(kSumsApart))) io.accumulate(0, grad);
     if (has(kWithNorm)) through_norm(io, grad);
     if (has(kWantInput)) io.store(kOutput, grad);
   }
@@ -275,7 +275,6 @@ class Pipeline {
     grad = through_activation(z, derivative, grad);
   }
 
-  // Sum 1 is a's gradient. Sum 0 is b's if there is one, and the bias's as usual if not.
   FA_INLINE void through_learned(Io& io, const Values& z, Values& grad) const {
     if (has(kWithGate | kWithClamp)) {
       Values y;
@@ -295,8 +294,8 @@ class Pipeline {
       if (has(kWithPassed)) keep_only(terms, io.load_mask(kPassed));
       io.accumulate(which, terms);
     };
+    if constexpr (Act::kLearned > 1) has(kSumsApart) ? accumulate(0, of_b) : add(of_a, of_b);
     accumulate(1, of_a);
-    if constexpr (Act::kLearned > 1) accumulate(0, of_b);
   }
 
   // Only a smooth activation has a `derivative`.

@@ -24,7 +24,8 @@ Elementwise::Elementwise(const Kernels* kernels, const Formula& formula, const I
       formula_(formula),
       halves_dim_(halves_dim),
       layout_(halves_dim ? halves(inputs[kMain].tensor_data(), *halves_dim)[1] : inputs[kMain]),
-      skips_(inputs[kItsSkip].defined()) {
+      skips_(inputs[kItsSkip].defined()),
+      learns_two_tensors_(inputs[kItsB].defined() && !inputs[kItsB].is_same(inputs[kItsA])) {
   if (inputs[kItsBias].defined()) bias_type_ = inputs[kItsBias].scalar_type();
   const bool gated = halves_dim || inputs[kItsGate].defined();
   features_ = formula.saving(gated, skips_, inplace) | (gated ? kWithGate : 0) |
@@ -158,12 +159,18 @@ at::Tensor Elementwise::bias_gradient(const Call& call, const PartialSums& parti
   return gradient;
 }
 
-// A pass of its own, for when two learned parameters take both of backward's sums.
-at::Tensor Elementwise::summed_for_bias(const at::Tensor& grad) const {
-  Call call(*kernels_, layout_, Formula().launch(layout_.dtype(), launch(0).box), Pass::kBackward);
-  call.launch.features = kFromMasks | kWantSums;
-  call.read(kGrad, grad);
-  return bias_gradient(call, call.run());
+// A pass has two sums. Three gradients take a second one, which writes nothing else.
+void Elementwise::sum_for_learned(Call& call, const std::array<bool, kInputs>& wants,
+                                  Inputs& grads) const {
+  const auto totals = [&] { return halves(call.added_up(call.run()).memory, 0); };
+  if (learns_two_tensors_) call.launch.features |= kSumsApart;
+  const std::vector<at::Tensor> sums = totals();
+  grads[learns_two_tensors_ ? kItsB : kItsBias] = sums[0];
+  grads[kItsA] = sums[1];
+  if (!learns_two_tensors_ || !wants[kItsBias]) return;
+  call.launch.features &= ~(kSumsApart | kWantInput | kWantGate);
+  call.launch.operands[kOutput] = call.launch.operands[kGradGate] = {};
+  grads[kItsBias] = totals()[0];
 }
 
 Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const Saved& saved,
@@ -175,17 +182,14 @@ Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const S
   const bool only_adds = formula_.traits().shape == Shape::kLinear &&
                          !(call.launch.features & ~(kFromMasks | kWithBias | kWithResidual));
 
-  const int learned = formula_.traits().learned;
-  const bool sums_bias_apart = wants[kItsBias] && learned == 2;
-  const bool sums = (wants[kItsBias] && !sums_bias_apart) || wants[kItsA] || wants[kItsB];
+  const bool sums = wants[kItsBias] || wants[kItsA] || wants[kItsB];
 
   Inputs grads, written;
   if (halves_dim_) {
     grads[kMain] = Layout(saved[kMain]).empty();
     written = split(grads);
   } else {
-    if (!only_adds && (wants[kMain] || wants[kItsResidual] || sums_bias_apart))
-      written[kMain] = layout_.empty();
+    if (!only_adds && (wants[kMain] || wants[kItsResidual])) written[kMain] = layout_.empty();
     if (wants[kItsGate]) written[kItsGate] = layout_.empty();
     grads = written;
     if (only_adds) grads[kMain] = grad;
@@ -203,14 +207,11 @@ Elementwise::Inputs Elementwise::kernel_backward(const at::Tensor& grad, const S
     if (!saves_operands()) call.launch.features &= ~(kWithBias | kWithResidual);
     if (!(call.launch.features & (kWithBias | kWithLearned | kWantSums)))
       call.launch.box.channels = call.launch.box.inner = 1;
-    const PartialSums partial = call.run();
-    if (sums && learned == 0) grads[kItsBias] = bias_gradient(call, partial);
-    if (sums && learned > 0) {
-      const std::vector<at::Tensor> totals = halves(call.added_up(partial).memory, 0);
-      grads[learned == 2 ? kItsB : kItsBias] = totals[0];
-      grads[kItsA] = totals[1];
+    if (sums && formula_.traits().learned) {
+      sum_for_learned(call, wants, grads);
+    } else {
+      grads[kItsBias] = bias_gradient(call, call.run());
     }
-    if (sums_bias_apart) grads[kItsBias] = summed_for_bias(written[kMain]);
   }
   if (wants[kItsResidual]) grads[kItsResidual] = grads[kMain];
   return only_wanted(std::move(grads), wants);

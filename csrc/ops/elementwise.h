@@ -41,7 +41,7 @@ class Elementwise {
   Call forward_call(const Inputs& operands, Features features, const at::Tensor& output) const;
   void read_operands(Call& call, const at::Tensor* operands) const;
   at::Tensor bias_gradient(const Call& call, const PartialSums& partial) const;
-  at::Tensor summed_for_bias(const at::Tensor& grad) const;
+  void sum_for_learned(Call& call, const std::array<bool, kInputs>& wants, Inputs& grads) const;
   Inputs recorded_backward(const at::Tensor& grad, const Saved& saved,
                            const Request<kInputs>& request) const;
   Tensors<4> recorded_gradients(const at::Tensor& grad, const Saved& saved,
@@ -53,6 +53,7 @@ class Elementwise {
   Layout layout_;
   Features features_;  // Without kWithSkip, which is of no concern to backward.
   bool skips_;
+  bool learns_two_tensors_;
   at::ScalarType bias_type_ = at::ScalarType::Undefined;
 };
 

@@ -260,7 +260,7 @@ void export_constants(py::module_& m) {
   FA_EXPORT(WithPassed), FA_EXPORT(WithPositive), FA_EXPORT(FromMasks), FA_EXPORT(FromOutput);
   FA_EXPORT(WantInput), FA_EXPORT(WantResidual), FA_EXPORT(WantGate), FA_EXPORT(WantSums);
   FA_EXPORT(ThroughStatistics), FA_EXPORT(OfGate), FA_EXPORT(WantGrad);
-  FA_EXPORT(WithSkip), FA_EXPORT(KeptFromMask), FA_EXPORT(WithLearned);
+  FA_EXPORT(WithSkip), FA_EXPORT(KeptFromMask), FA_EXPORT(WithLearned), FA_EXPORT(SumsApart);
 #undef FA_EXPORT
   m.attr("FEATURES") = features;
   m.attr("FLOAT32_POLYNOMIALS") = polynomials<float>();

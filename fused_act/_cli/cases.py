@@ -63,6 +63,7 @@ class Case:
             shape = self.shape if kind == "same" else self.shape[1:2]
             tensor = self._random(shape, self.layout if kind == "same" else "contiguous")
             tensor = tensor.float() if self.wide_parameters and kind != "same" else tensor
+            tensor = tensor.abs() + 0.5 if kind == "parameter" else tensor
             is_statistic = kind in ("mean", "variance")
             arguments.append(tensor.abs() if is_statistic else tensor.detach().requires_grad_())
         shape = self.shape
@@ -110,7 +111,7 @@ def _verify(case: Case, ours: Function, eager: Function) -> None:
     got = case.run(ours, arguments, grad)
     exact = [t.detach().float().requires_grad_(t.requires_grad) for t in arguments]
     # Under a constant gradient, softmax's own is 0 but for rounding.
-    cancels = (case.pattern, case.layout) == ("softmax", "expanded_grad")
+    cancels = case.pattern in ("softmax", "softmin") and case.layout == "expanded_grad"
     least = got[0].detach().float().norm().item() if cancels else 1e-20
     for actual, expected in zip(got, case.run(eager, exact, grad.float()), strict=True):
         if PATTERNS[case.pattern].is_random:

@@ -76,6 +76,10 @@ _CHECKED: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "every fusion": lambda x, bias, other: activate(
         NAMED["silu"], x, False, Chain(bias, 1, other, other, 1.5, 2.0, 0.25)
     ),
+    "prelu": lambda x, bias, other: functional.prelu(x, bias),
+    "snake": lambda x, bias, other: functional.snake(x, bias.exp(), bias.abs() + 1),
+    "log_softmax": lambda x, bias, other: functional.log_softmax(x, 1),
+    "group_norm_act": lambda x, bias, other: functional.group_norm_act(x, 1, bias, bias),
     "softmax": lambda x, bias, other: functional.softmax(x, 1),
     "batch_norm_act": lambda x, bias, other: functional.batch_norm_act(
         x, None, None, bias, bias, True, activation="silu", residual=other

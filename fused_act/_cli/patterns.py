@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import autograd, functional, nn, stylegan
+from .._core.records import LEARNED, NAMED, RECORDS, bind
 from ..conversion import convert
 from . import converted
 
@@ -29,7 +30,8 @@ class Pattern(NamedTuple):
     """The fewest input-sized tensors that forward and backward must each move."""
     mask_bits: int = 0
     operands: tuple[str, ...] = ()
-    """After the input: "channel" (along dimension 1), "same", "mean" or "variance"."""
+    """After the input: "channel" (along dimension 1), "parameter" (positive), "same", "mean" or
+    "variance"."""
     keeps_shape: bool = True
     is_random: bool = False
 
@@ -38,20 +40,42 @@ class Pattern(NamedTuple):
         return next(iter(self.interfaces))
 
 
-def _plain(
-    name: str, module: str, *arguments: float, mask: bool = False, **keywords: Any
-) -> Pattern:
-    function = getattr(functional, name)
+def _alone(name: str) -> Pattern:
+    """Beside torch's module or, if it has none, the plain ops."""
+    record = RECORDS[name]
+    keywords = record.form | record.examples[0]
+    if name in LEARNED:
+        return Pattern(
+            "plain" if hasattr(F, name) else "fused",
+            lambda x, values: record.forward(x, bind(name, values)),
+            {"functional": getattr(functional, name)},
+            *((2, 3), 0, ("parameter",)),
+        )
+    kind = record.module or ""
     interfaces: dict[str, Function] = {
-        "nn": getattr(nn, module)(*arguments, **keywords),
-        "functional": (lambda x: function(x, *arguments))
-        if arguments
-        else partial(function, **keywords),
+        "nn": getattr(nn, kind)(**keywords),
+        "functional": partial(getattr(functional, record.function), **keywords),
     }
-    eager = getattr(torch.nn, module)(*arguments, **keywords)
-    if hasattr(autograd, f"{module}Function"):
-        interfaces["autograd"] = getattr(autograd, f"{module}Function").apply
-    return Pattern("plain", eager, interfaces, (2, 2 if mask else 3), int(mask))
+    if hasattr(autograd, f"{kind}Function"):
+        interfaces["autograd"] = getattr(autograd, f"{kind}Function").apply
+    saves_bits = record.active is not None
+    streams = ((2, 2 if saves_bits else 3), int(saves_bits))
+    if hasattr(torch.nn, kind):
+        return Pattern("plain", getattr(torch.nn, kind)(**keywords), interfaces, *streams)
+    activation = bind(name, **record.examples[0])
+    eager = _BEST_SPELLINGS.get(name, lambda x: record.forward(x, activation))
+    return Pattern("fused", eager, interfaces, *streams)
+
+
+def _straight_through(x: Tensor) -> Tensor:
+    clipped = F.hardtanh(x, -1.0001, 1.0001)
+    return clipped + ((x >= 0).to(x.dtype) - clipped.detach())
+
+
+_BEST_SPELLINGS: dict[str, Function] = {
+    "squared_relu": lambda x: F.relu(x).square(),
+    "step_straight_through": _straight_through,
+}
 
 
 def _along_channels(bias: Tensor, x: Tensor) -> Tensor:
@@ -92,7 +116,15 @@ def _batch_norm(activation: str, eager_activation: Function, residual: bool = Fa
 
     operands = ("mean", "variance", "channel", "channel", *["same"] * residual)
     streams = (3 + residual, 5 + residual)
-    return Pattern("batch_norm", eager, {"functional": ours}, streams, int(residual), operands)
+    return Pattern("norm", eager, {"functional": ours}, streams, int(residual), operands)
+
+
+def _bias_dropout_skip(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return functional.identity(x, bias=bias, bias_dim=1, dropout=DROPOUT, skip=skip)
+
+
+def _groups(x: Tensor) -> int:
+    return math.gcd(x.size(1), 32)
 
 
 def _eager_swiglu_packed(x: Tensor) -> Tensor:
@@ -101,29 +133,8 @@ def _eager_swiglu_packed(x: Tensor) -> Tensor:
 
 
 PATTERNS: dict[str, Pattern] = {
-    "relu": _plain("relu", "ReLU", mask=True),
-    "leaky_relu": _plain("leaky_relu", "LeakyReLU", mask=True),
-    "sigmoid": _plain("sigmoid", "Sigmoid"),
-    "tanh": _plain("tanh", "Tanh"),
-    "elu": _plain("elu", "ELU"),
-    "selu": _plain("selu", "SELU"),
-    "threshold": _plain("threshold", "Threshold", 0.1, -1.0, mask=True),
-    "relu6": _plain("relu6", "ReLU6", mask=True),
-    "gelu": _plain("gelu", "GELU"),
-    "gelu_tanh": _plain("gelu", "GELU", approximate="tanh"),
-    "silu": _plain("silu", "SiLU"),
-    "softplus": _plain("softplus", "Softplus"),
-    "squared_relu": Pattern(
-        "fused", lambda x: F.relu(x).square(), {"nn": nn.SquaredReLU()}, (2, 3)
-    ),
-    "step": Pattern(
-        "fused",
-        lambda x: (
-            (clipped := F.hardtanh(x, -1.0001, 1.0001)) + ((x >= 0).to(x.dtype) - clipped.detach())
-        ),
-        {"nn": nn.Step(straight_through=True)},
-        *((2, 2), 1),
-    ),
+    **{name: _alone(name) for name in RECORDS if not name.startswith(("identity", "step"))},
+    "step": _alone("step_straight_through"),
     "residual_relu": Pattern(
         "fused",
         lambda x, residual: (x + residual).relu_(),
@@ -176,6 +187,13 @@ PATTERNS: dict[str, Pattern] = {
         *((2, 2), 1, ("channel",)),
         is_random=True,
     ),
+    "bias_dropout_skip": Pattern(
+        "fused",
+        lambda x, bias, skip: F.dropout(_add_bias(x, bias), DROPOUT).add_(skip),
+        {"functional": _bias_dropout_skip},
+        *((3, 2), 1, ("channel", "same")),
+        is_random=True,
+    ),
     "gated_tanh": Pattern(
         "fused",
         lambda x, gate: torch.tanh(x) * torch.sigmoid(gate),
@@ -200,13 +218,21 @@ PATTERNS: dict[str, Pattern] = {
     ),
     "glu": Pattern("plain", torch.nn.GLU(1), {"nn": nn.GLU(1)}, (3, 5), keeps_shape=False),
     "softmax": Pattern("softmax", torch.nn.Softmax(1), {"nn": nn.Softmax(1)}, (2, 3)),
+    "log_softmax": Pattern("softmax", torch.nn.LogSoftmax(1), {"nn": nn.LogSoftmax(1)}, (2, 3)),
+    "softmin": Pattern("softmax", torch.nn.Softmin(1), {"nn": nn.Softmin(1)}, (2, 3)),
+    "group_norm_silu": Pattern(
+        "norm",
+        lambda x, weight, bias: F.silu(F.group_norm(x, _groups(x), weight, bias)),
+        {"functional": lambda x, *affine: functional.group_norm_act(x, _groups(x), *affine)},
+        *((3, 5), 0, ("channel", "channel")),
+    ),
     "batch_norm_relu": _batch_norm("relu", torch.relu_),
     "batch_norm_residual_relu": _batch_norm("relu", torch.relu_, residual=True),
     "batch_norm_silu": _batch_norm("silu", F.silu),
 }
 
 
-IN_PLACE = ("relu", "leaky_relu", "sigmoid", "tanh", "elu", "selu", "relu6", "silu")
+IN_PLACE = [name for name in PATTERNS if name in NAMED and RECORDS[name].in_place]
 
 
 def in_place(name: str) -> tuple[Function, Function]:

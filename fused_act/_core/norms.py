@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._torch import reference
 from . import operators
 from .activation import Activation
-from .backends import AUTO, CPP, TRITON, choice
+from .backends import AUTO, CPP, TORCH, TRITON, choice
 from .chain import Chain, check, check_learned, result_dtype
 from .extension import native
 from .records import LEARNED, NAMED, RECORDS
@@ -95,16 +96,19 @@ def group_norm_act(
         return activate(
             activation, group_norm_act(NAMED["identity"], input, groups, weight, bias, eps)
         )
+    settings, is_eager = (groups, weight, bias, eps), False
     if native is not None and not is_dynamo_compiling():
-        output = native.group_norm_act(choice.backend, activation, input, groups, weight, bias, eps)
+        output = native.group_norm_act(choice.backend, activation, input, *settings)
         if output is not None:
             return output
-        if input is not None and native.is_eager(input) and not input.is_contiguous():
-            return group_norm_act(activation, input.contiguous(), groups, weight, bias, eps)
+        is_eager = input is not None and native.is_eager(input)
+    if is_eager and choice.backend != TORCH and not input.is_contiguous():
+        return group_norm_act(activation, input.contiguous(), *settings)  # Samples interleave.
     # First, so that a bad call gets torch's error.
-    output = reference.group_norm_act(activation, input, groups, weight, bias, eps)
+    output = reference.group_norm_act(activation, input, *settings)
     permit_reference(input)
-    return output
+    is_laid_out = not is_eager or output.stride() == input.stride()
+    return output if is_laid_out else torch.empty_like(input).copy_(output)
 
 
 def run_batch_norm(

@@ -20,8 +20,13 @@ class Observer:
     def passed_over(self, layer: nn.Module) -> None:
         """A layer or a norm has run, or is about to, without a call to its module."""
 
-    def before_fused(self, callee: Any, activation: Activation, input: Tensor, chain: Chain) -> Any:
-        """A module's or a function's activation is about to run. Returns a token, or None."""
+    def before_fused(
+        self, callee: Any, activation: Activation, input: Tensor, chain: Chain | None
+    ) -> Any:
+        """A module's or a function's activation is about to run. There is no chain after a norm.
+
+        The result goes to `after_fused`.
+        """
 
     def after_fused(self, token: Any, output: Tensor) -> None:
         pass
@@ -32,7 +37,7 @@ def observers() -> list[Observer]:
 
 
 def observed(
-    compute: Callable[[], Tensor], activation: Activation, input: Tensor, chain: Chain
+    compute: Callable[[], Tensor], activation: Activation, input: Tensor, chain: Chain | None
 ) -> Tensor:
     """For a call of one of our functions."""
     if not hooks or is_dynamo_compiling():

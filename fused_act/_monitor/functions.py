@@ -20,7 +20,7 @@ class FunctionWatcher(TorchFunctionMode):
     fused_act_monitor = True
     """The extension looks for this, and then runs its kernels as if there were no mode."""
 
-    def __init__(self, report: Callable[[Activation, Tensor], None]) -> None:
+    def __init__(self, report: Callable[[Activation, Any, Tensor], None]) -> None:
         super().__init__()
         self._report = report
 
@@ -33,7 +33,7 @@ class FunctionWatcher(TorchFunctionMode):
         settings = {name: value for name, value in (kwargs or {}).items() if name != "input"}
         step = read_step(Role.ACTIVATION, function, args[1:], settings)
         if step is not None and type(output) is Tensor:
-            self._report(step[0], output)
+            self._report(step[0], args, output)
         return output
 
 

@@ -8,6 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..nn import BatchNormAct
+
+CHANNELS_FIRST = (
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+    BatchNormAct,
+)
+FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
+
 
 class Progress(threading.local):
     def __init__(self) -> None:

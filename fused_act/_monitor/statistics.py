@@ -36,8 +36,11 @@ class Period:
     grad_squares: Any = 0.0
     grad_calls: Any = 0
     grad_elements: Any = 0
+    sampled_calls: int = 0
     firings: Tensor | None = None
-    """By unit. Only a recent period has them."""
+    """By unit, like the next. Only a recent period has them."""
+    is_far: Tensor | None = None
+    """In the last sample: with three times their range, its inputs would still get no gradient."""
 
 
 class Episode:
@@ -95,7 +98,7 @@ class Statistics:
         self.label, self.activation, self._largest = label, activation, largest
         record = activation and RECORDS[activation.name]
         self._rests, self._saturates = (record.rests, record.saturates) if record else (None, None)
-        self.calls = self.calls_until_gradient = 0
+        self.calls = self.calls_until_gradient = self.last_step = 0
         self.has_half_precision = False
         self.last_fired: Tensor | None = None
         """Each unit's step. None where units cannot die, or their number varies."""
@@ -108,9 +111,8 @@ class Statistics:
         self._retired, self._spacing = 0, 1
 
     def add_output(self, output: Tensor, unit_dim: int, step: int, is_sampled: bool) -> None:
-        period = self._period_for(step, is_sampled)
-        by_unit = torch.atleast_1d(output).movedim(unit_dim, 0)
-        by_unit = by_unit if by_unit.dim() > 1 else by_unit[:, None]
+        period, self.last_step = self._period_for(step, is_sampled), step
+        by_unit = _by_unit(output, unit_dim)
         others = tuple(range(1, by_unit.dim()))
         # A unit whose mean is at rest did not fire, or as good as not.
         summary = (
@@ -127,6 +129,7 @@ class Statistics:
         period.outputs += outputs
         if not is_sampled:
             return
+        period.sampled_calls += 1
         period.sampled_outputs += outputs
         period.elements += output.numel()
         if self._saturates and self.activation:
@@ -138,6 +141,18 @@ class Statistics:
             earlier = period.firings
             is_alike = earlier is not None and earlier.shape == resting.shape
             period.firings = outputs - resting + (_beside(earlier, output) if is_alike else 0)
+
+    def add_input(self, z: Tensor, unit_dim: int, step: int) -> None:
+        """Of a sampled call, before its output."""
+        by_unit = _by_unit(z, unit_dim)
+        backward = self.activation and self._rests and RECORDS[self.activation.name].backward
+        if not (backward and self.activation and by_unit[0].numel() >= _PERIOD_OUTPUTS):
+            return
+        others = tuple(range(1, by_unit.dim()))
+        low, high = by_unit.amin(others).float(), by_unit.amax(others).float()
+        ends = torch.stack((2 * low - high, low, high, 2 * high - low))
+        derivatives = backward(torch.ones_like(ends), ends, self.activation)
+        self._period_for(step, True).is_far = derivatives.abs().amax(0) < 1e-3
 
     def add_gradient(
         self, grad: Tensor, step: int, factor: Tensor | None, is_sampled: bool
@@ -171,7 +186,7 @@ class Statistics:
         return self.recent[-1]
 
     def _retire(self, period: Period) -> None:
-        period.firings = None
+        period.firings = period.is_far = None
         if self._retired % self._spacing == 0:
             self.history.append(period)
         self._retired += 1
@@ -196,6 +211,11 @@ class Statistics:
     def _fold_gradients(self) -> None:
         if taken := self._gradients.take():
             self.non_finite_gradient.add(~taken[0].isfinite(), taken[1])
+
+
+def _by_unit(tensor: Tensor, unit_dim: int) -> Tensor:
+    moved = torch.atleast_1d(tensor).movedim(unit_dim, 0)
+    return moved if moved.dim() > 1 else moved[:, None]
 
 
 def _beside(total: Any, other: Tensor) -> Any:

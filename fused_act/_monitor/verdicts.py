@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from .report import LayerHealth, Onset, Report
 from .statistics import Episode, Period, Statistics
 
 FEWEST_OUTPUTS = 64
 DYING_SHARE = 0.3
-# A unit fires rarely if that was sampled at most this often. Each stands for some that did not.
-RARE_FIRINGS, UNSEEN_FOR_EACH_RARE = 4, 3
+# A unit is rare if it fires this often in a call, or on this share of its outputs, at most.
+RARE_FIRINGS, RARE_SHARE = 4, 0.01
+# After so many outputs, this many silent units for each rare one are put down to chance.
+USUAL_OUTPUTS, UNSEEN_FOR_EACH_RARE = 512, 4
 SATURATED_SHARE = 2 / 3
 VANISHING_RATIO = 1e-3
 EXPLODING_RATIO, EXPLODING_RESULT_RATIO = 1e4, 1e7
@@ -71,24 +73,40 @@ class _Units(NamedTuple):
 
 
 def _judge_units(row: Statistics) -> _Units:
-    """As in counting species: where many were seen only a few times, more have not been seen."""
     if row.last_fired is None:
         return _Units()
-    last_fired, units = row.last_fired.cpu(), len(row.last_fired)
-    if sum(period.outputs for period in row.recent) < FEWEST_OUTPUTS:
+    last_fired, units, recent = row.last_fired.cpu(), len(row.last_fired), row.recent
+    outputs = sum(period.outputs for period in recent)
+    if outputs < FEWEST_OUTPUTS:
         return _Units(units, is_undecided=True)
-    firings = sum(period.firings.cpu() for period in row.recent if period.firings is not None)
-    is_silent = (last_fired < row.recent[0].first_step) & (firings == 0)
-    silent = is_silent.nonzero().flatten()
-    rare = int((~is_silent & (firings <= RARE_FIRINGS)).sum())
-    surely_dead, fewest = len(silent) - UNSEEN_FOR_EACH_RARE * rare, math.ceil(DYING_SHARE * units)
-    if surely_dead >= fewest:
-        last = int(torch.kthvalue(last_fired[silent], fewest).values)
-        first_step = next(iter(history(row)))
-        return _Units(units, tuple(silent.tolist()), max(last + 1, first_step))
-    if len(silent) >= fewest:
-        return _Units(units, is_undecided=True)
-    return _Units(units, tuple(silent.tolist()) if surely_dead > 0 else ())
+    firings = sum(period.firings.cpu() for period in recent if period.firings is not None)
+    is_silent = (last_fired < recent[0].first_step) & (firings == 0)
+    fewest, first_step = math.ceil(DYING_SHARE * units), (row.history or recent)[0].first_step
+
+    def since(is_dead: Tensor) -> int:
+        """When enough of them had stopped, or else the last did."""
+        steps = last_fired[is_dead].sort().values[:fewest]
+        return max(int(steps[-1]) + 1, first_step) if len(steps) else row.last_step
+
+    # As in counting species: where many were seen only a few times, more have not been seen at all.
+    rarely = sum(
+        max(RARE_FIRINGS * each.sampled_calls, RARE_SHARE * each.sampled_outputs) for each in recent
+    )
+    rare = int((~is_silent & (firings <= rarely)).sum())
+    evidence = (
+        outputs
+        * (row.last_step + 1 - since(is_silent))
+        / (row.last_step + 1 - recent[0].first_step)
+    )
+    unseen = rare * UNSEEN_FOR_EACH_RARE * (USUAL_OUTPUTS / evidence) ** 0.25
+    silent, is_far = int(is_silent.sum()), recent[-1].is_far
+    is_dead = is_silent
+    if silent - unseen < (fewest if silent >= fewest else silent / 2):
+        is_dead = is_silent & (False if is_far is None else is_far.cpu())
+    dead = tuple(is_dead.nonzero().flatten().tolist())
+    if len(dead) >= fewest:
+        return _Units(units, dead, since(is_dead))
+    return _Units(units, dead, is_undecided=silent >= fewest)
 
 
 def _start(episode: Episode, row: Statistics) -> int | None:

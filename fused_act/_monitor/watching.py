@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,33 +21,14 @@ from ..conversion.operations import ANCHORS, operation_of
 from . import fused
 from .functions import FunctionWatcher, is_disturbed_by_a_mode
 from .plot import plot
-from .progress import Progress
+from .progress import CHANNELS_FIRST, FEATURES_LAST, Progress
+from .recording import Call, Recorder
 from .report import Report
-from .statistics import Statistics
-from .verdicts import EXPLODING_RATIO, EXPLODING_RESULT_RATIO, RESULT, diagnose
+from .verdicts import diagnose
 
 _WITH_A_NORM = (fused_nn.BatchNormAct, fused_nn.GroupNormAct)
 _WITH_A_CHAIN = (fused_nn.BiasAct, stylegan.FusedLeakyReLU)
-_CHANNELS_FIRST = (
-    nn.modules.conv._ConvNd,
-    nn.modules.batchnorm._NormBase,
-    nn.GroupNorm,
-    *_WITH_A_NORM,
-)
-_FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
 _ALONE = Chain()
-
-
-class _Call(NamedTuple):
-    """An activation that has been announced, and whose output is still to come."""
-
-    row: Statistics
-    step: int
-    unit_dim: int
-    samples_output: bool
-    samples_gradient: bool
-    has_tail: bool
-    tail_derivative: Tensor | None = None
 
 
 class Monitor(Observer):
@@ -64,11 +45,8 @@ class Monitor(Observer):
         self._modules = list(model.modules())
         if isinstance(unit_dim, Mapping) and (unknown := set(unit_dim) - set(self._paths.values())):
             raise ValueError(f"unit_dim names modules that the model lacks: {sorted(unknown)}")
-        self._every = every
-        self._unit_dim = unit_dim
         self._steps = itertools.count()
-        self._input_scale: Any = None
-        self._rows: dict[str, Statistics] = {}
+        self._recorder = Recorder(every, unit_dim)
         self._progress = Progress()
         self._functions = FunctionWatcher(self._after_function)
         self._handles: list[Any] = []
@@ -76,7 +54,7 @@ class Monitor(Observer):
     def __enter__(self) -> "Monitor":
         if self._handles:
             raise RuntimeError("this monitor is already on")
-        self._progress = Progress()
+        self._progress, self._recorder.is_on = Progress(), True
         self._handles = [
             modules.register_module_forward_pre_hook(self._enter_module),
             modules.register_module_forward_hook(self, with_kwargs=True, always_call=True),
@@ -88,15 +66,15 @@ class Monitor(Observer):
         for handle in self._handles:
             handle.remove()
             modules._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch leaves it.
-        self._handles = []
+        self._handles, self._recorder.is_on = [], False
 
     def report(self) -> Report:
         """Describes the last 30 to 40 steps. It waits for the device."""
-        return diagnose(self._rows)
+        return diagnose(self._recorder.rows)
 
     def reset(self) -> None:
         """Forgets all that it has seen. The steps go on counting."""
-        self._rows = {}
+        self._recorder.rows = {}
 
     def plot(self, path: str | PathLike[str] | None = None) -> Any:
         """Draws the report by depth, and its history by step. Returns matplotlib's figure.
@@ -104,7 +82,7 @@ class Monitor(Observer):
         Args:
             path: where to save it, if anywhere.
         """
-        return plot(self.report(), self._rows, path)
+        return plot(self.report(), self._recorder.rows, path)
 
     def _is_live(self) -> bool:
         """Not under a compiler or a tracer, and not while a checkpoint is recomputed."""
@@ -138,13 +116,7 @@ class Monitor(Observer):
         elif not self._progress.starts_a_pass(module, self._paths):
             return
         self._progress.start_pass(next(self._steps))
-        if self._input_scale is None:
-            first = _first_tensor(args)
-            self._input_scale = (
-                1.0
-                if first is None
-                else first.detach().abs().max().float().nan_to_num(1, 1).clamp(min=1)
-            )
+        self._recorder.note_input(args)
 
     def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """The forward hook. After an exception, torch leaves out the keywords."""
@@ -172,33 +144,30 @@ class Monitor(Observer):
             and not self._is_inside_an_activation()
         ):
             if isinstance(module, _WITH_A_CHAIN):
-                formula = module.formula(*args, **kwargs)
+                call = self._announce(module, *module.formula(*args, **kwargs))
+            elif isinstance(module, _WITH_A_NORM):
+                call = self._announce(module, resolve(module.activation), output, None)
             else:
-                found = (
-                    resolve(module.activation)
-                    if isinstance(module, _WITH_A_NORM)
-                    else of_module(module)
-                )
-                formula = (found, output, _ALONE)
-            self._finish(self._announce(module, *formula), output)
-        if module is self._modules[0] and (result := _first_tensor(output)) is not None:
-            self._finish(self._start_call(RESULT, "", None, 0, _ALONE), result)
+                call = self._announce(module, of_module(module), *_operands(args, output))
+            self._recorder.finish(call, output)
+        if module is self._modules[0]:
+            self._recorder.note_result(output, self._progress.step)
 
-    def _after_function(self, activation: Activation, output: Tensor) -> None:
+    def _after_function(self, activation: Activation, args: Any, output: Tensor) -> None:
         if not self._progress.is_announced:
-            self.after_fused(self.before_fused(None, activation, output, _ALONE), output)
+            self.after_fused(self.before_fused(None, activation, *_operands(args, output)), output)
 
     def _is_inside_an_activation(self) -> bool:
         running = self._progress.modules
         return bool(running) and _is_activation(running[-1][0])
 
     def passed_over(self, layer: nn.Module) -> None:
-        if isinstance(layer, _CHANNELS_FIRST + _FEATURES_LAST):
+        if isinstance(layer, CHANNELS_FIRST + FEATURES_LAST):
             self._progress.last_layer = layer
 
     def before_fused(
-        self, callee: Any, activation: Activation, input: Tensor, chain: Chain
-    ) -> _Call | None:
+        self, callee: Any, activation: Activation, input: Tensor, chain: Chain | None
+    ) -> Call | None:
         progress, is_module = self._progress, isinstance(callee, nn.Module)
         if not self._is_live() or self._is_inside_an_activation() or not isinstance(input, Tensor):
             return None
@@ -214,100 +183,35 @@ class Monitor(Observer):
         progress.is_announced = call is not None
         return call
 
-    def after_fused(self, token: _Call | None, output: Tensor) -> None:
+    def after_fused(self, token: Call | None, output: Tensor) -> None:
         if token is not None:
             self._progress.is_announced = False
             with internals.torch_function_off():
-                self._finish(token, output)
+                self._recorder.finish(token, output)
 
     def _announce(
-        self, module: nn.Module | None, activation: Activation | None, input: Tensor, chain: Chain
-    ) -> _Call | None:
-        """Without a module, it is a function. Without an activation, it is a softmax or a GLU."""
-        if not _is_plain(input):
-            return None
-        progress = self._progress
-        path = self._paths[id(progress.modules[-1][0] if module is None else module)]
+        self,
+        module: nn.Module | None,
+        activation: Activation | None,
+        input: Tensor,
+        chain: Chain | None,
+    ) -> Call | None:
+        """Without a module, it is a function that the running module calls."""
+        path = self._paths[id(self._progress.modules[-1][0] if module is None else module)]
         label = activation.name if activation else type(module).__name__.lower()
         if module is None:
             name = f"{path}.{RECORDS[label].function}()".lstrip(".")
         else:
             name = path or type(module).__name__
-        progress.calls[name] += 1
-        name += f"#{progress.calls[name]}" * (progress.calls[name] > 1)
-        call = self._start_call(
-            name, label, activation, self._choose_unit_dim(path, input, chain), chain
-        )
-        if not (activation and call.has_tail):
-            return call
-        activated = fused.activation_output(activation, input, chain)
-        _measure(call, activated)
-        if not call.samples_gradient:
-            return call
-        return call._replace(
-            tail_derivative=fused.tail_derivative(activated, chain, progress.random_state)
+        return self._recorder.announce(
+            self._progress, (path, name, label), activation, input, chain
         )
 
-    def _start_call(
-        self, name: str, label: str, activation: Activation | None, unit_dim: int, chain: Chain
-    ) -> _Call:
-        if name not in self._rows:
-            ratio = EXPLODING_RATIO if activation else EXPLODING_RESULT_RATIO
-            constants = activation and Activation(
-                activation.name,
-                *(0.0 if isinstance(each, Tensor) else each for each in activation[1:]),
-            )
-            self._rows[name] = Statistics(label, constants, ratio * self._input_scale)
-        row, records = self._rows[name], torch.is_grad_enabled()
-        samples = row.calls % self._every == 0, records and row.calls_until_gradient <= 0
-        row.calls += 1
-        row.calls_until_gradient -= records
-        has_tail = chain is not _ALONE and not chain._replace(bias=None, residual=None).is_empty
-        return _Call(row, self._progress.step, unit_dim, *samples, has_tail)
 
-    def _finish(self, call: _Call | None, output: Tensor) -> None:
-        if call is None:
-            return
-        if not call.has_tail:
-            _measure(call, output.detach())
-
-        def note_gradient(grad: Tensor | None) -> None:
-            if self._handles and grad is not None and _is_plain(grad):
-                if call.samples_gradient:
-                    call.row.calls_until_gradient = self._every - 1
-                with internals.autocast_off():
-                    call.row.add_gradient(
-                        grad.detach(), call.step, call.tail_derivative, call.samples_gradient
-                    )
-
-        if output.grad_fn is not None:
-            output.register_hook(note_gradient)
-
-    def _choose_unit_dim(self, path: str, input: Tensor, chain: Chain) -> int:
-        chosen = self._unit_dim.get(path) if isinstance(self._unit_dim, Mapping) else self._unit_dim
-        dims, layer = max(input.dim(), 1), self._progress.last_layer
-        if chosen is not None:
-            if not -dims <= chosen < dims:
-                raise IndexError(
-                    f"unit_dim {chosen} is out of range for {path}, of {dims} dimensions"
-                )
-            return chosen
-        if chain.bias is not None or chain.bias_dim != -1:
-            return chain.bias_dim
-        if (
-            isinstance(layer, nn.modules.conv._ConvNd)
-            and dims > 2
-            and dims == len(layer.kernel_size) + 1
-        ):
-            return 0
-        if dims <= 2 or isinstance(layer, _FEATURES_LAST):
-            return -1
-        return 1 if dims > 3 or layer is not None else -1
-
-
-def _measure(call: _Call, output: Tensor) -> None:
-    with internals.autocast_off():
-        call.row.add_output(output, call.unit_dim, call.step, call.samples_output)
+def _operands(args: Any, output: Tensor) -> tuple[Tensor, Chain | None]:
+    """Of a call that is over. In place, its input is gone."""
+    is_intact = args and args[0] is not output and getattr(args[0], "shape", None) == output.shape
+    return (args[0], _ALONE) if is_intact else (output, None)
 
 
 def _is_activation(module: nn.Module) -> bool:
@@ -315,18 +219,6 @@ def _is_activation(module: nn.Module) -> bool:
     return (
         operation.role in ANCHORS if operation else isinstance(module, _WITH_A_NORM + _WITH_A_CHAIN)
     )
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Statistics of a tensor from inside a function transform could not outlive it."""
-    is_strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    is_usual = type(tensor) in (Tensor, nn.Parameter) and is_strided and tensor.is_floating_point()
-    return is_usual and tensor.numel() > 0 and not internals.is_transformed(tensor)
-
-
-def _first_tensor(values: Any) -> Tensor | None:
-    leaves = internals.tree_leaves(values)
-    return next((each for each in leaves if isinstance(each, Tensor) and _is_plain(each)), None)
 
 
 def monitor(

@@ -48,6 +48,7 @@ OF_GATE = _FEATURES["OfGate"]
 WANT_GRAD = _FEATURES["WantGrad"]
 WITH_SKIP = _FEATURES["WithSkip"]
 WITH_LEARNED = _FEATURES["WithLearned"]
+SUMS_APART = _FEATURES["SumsApart"]
 KEPT_FROM_MASK = _FEATURES["KeptFromMask"]
 
 # The enumerations of csrc/kernel/launch.h and csrc/math/activations.h.
@@ -199,8 +200,10 @@ def _backward(
         strip.store(io, OUTPUT, grad_input)
     if WITH_LEARNED & FEATURES:
         weighted = terms[0]
-        if len(terms) > 1:
+        if SUMS_APART & FEATURES:
             grad = terms[1]
+        elif len(terms) > 1:
+            weighted += terms[1]
     return grad, weighted
 
 

@@ -18,8 +18,15 @@ def _squared_relu(x: Tensor, p: Activation) -> Tensor:
     return rectified * rectified
 
 
+def _hardsigmoid(x: Tensor, p: Activation) -> Tensor:
+    """A recorded graph gets torch's op. That has no second derivative, and a 24-bit 1/6."""
+    if not isinstance(x, Tensor) or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return F.hardsigmoid(x)
+    return F.relu6(x + 3) / 6
+
+
 def _hardsigmoid_backward(grad: Tensor, x: Tensor, p: Activation) -> Tensor:
-    """torch's own has no derivative. The zeros tie the result to x, whose derivative is then 0."""
+    """The zeros tie the result to x, whose derivative is then 0."""
     inside = x.abs() < 3
     return torch.where(inside, grad / 6 + torch.where(inside, x, 0) * 0, 0)
 
@@ -97,14 +104,14 @@ SMOOTH = {
         form={},
         calls=("hardsigmoid", "relu6"),
         foreign=(Foreign("timm.layers.activations.HardSigmoid", saves_input=False),),
-        forward=lambda x, p: F.hardsigmoid(x),
-        in_place=lambda x, p: F.hardsigmoid(x, True),
+        forward=_hardsigmoid,
+        in_place=lambda x, p: x.copy_(_hardsigmoid(x, p)),
         backward=_hardsigmoid_backward,
         backward_from_output=None,
         active=None,
         parameter_gradients=None,
         autocast=None,
-        torch_rounds=False,
+        torch_rounds=True,
         torch_saves_input=True,
         is_costly=False,
         rests=None,

@@ -137,7 +137,7 @@ class Pending:
             output = self.whole(x)
             for observer in observers():
                 observer.after_fused(
-                    observer.before_fused(self.callee, NAMED["identity"], x, Chain()), output
+                    observer.before_fused(self.callee, NAMED["identity"], x, None), output
                 )
             return output
         if self.bias is not None:
@@ -152,9 +152,8 @@ class Pending:
     def _announce_to(self, observer: Any) -> list[Any]:
         tokens = []
         if self.callee is not None:
-            tokens.append(
-                observer.before_fused(self.callee, self.activation, self.input, self.chain())
-            )
+            own = self.chain() if self.norm is None else None
+            tokens.append(observer.before_fused(self.callee, self.activation, self.input, own))
         if self.gate_callee is not None:
             # To the sigmoid, the rest of the chain is the gate.
             ungated = self.chain()._replace(gate=None, sigmoid_gate=False, clamp=None, dropout=0.0)

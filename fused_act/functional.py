@@ -35,6 +35,7 @@ __all__ = [
     "leaky_relu",
     "leaky_relu_",
     "log_softmax",
+    "logsigmoid",
     "mish",
     "prelu",
     "quick_gelu",
@@ -304,6 +305,12 @@ def softplus(
         threshold: where the curve becomes a line.
     """
     return _fused(bind("softplus", beta, threshold), input, False, fusion)
+
+
+@_elementwise
+def logsigmoid(input: Tensor, **fusion: Unpack[Fusion]) -> Tensor:
+    """`-log(1 + exp(-x))`."""
+    return _fused(NAMED["logsigmoid"], input, False, fusion)
 
 
 @_elementwise

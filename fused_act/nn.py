@@ -32,6 +32,7 @@ __all__ = [
     "Hardswish",
     "Hardtanh",
     "LeakyReLU",
+    "LogSigmoid",
     "LogSoftmax",
     "Mish",
     "PReLU",
@@ -312,6 +313,16 @@ class Softplus(nn.Softplus):
             return F.softplus(input, self.beta, self.threshold)
         else:
             return activate(bind("softplus", self.beta, self.threshold), input)
+
+
+class LogSigmoid(nn.LogSigmoid):
+    """`-log(1 + exp(-x))`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.logsigmoid(input)
+        else:
+            return activate(NAMED["logsigmoid"], input)
 
 
 class Mish(nn.Mish):

@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/installed-cuda$(FUSED_ACT_CUDA)
 NATIVE := $(shell find csrc -type f)
 FORMATTED := $(filter-out csrc/math/polynomials.h,$(NATIVE)) $(wildcard tests/support/shim.[ch]*)
 
-.PHONY: run test sweep lint rebuild
+.PHONY: run test sweep pretrained lint rebuild
 
 run: $(INSTALLED)
 	python -m fused_act info
@@ -23,6 +23,10 @@ sweep: $(VENV)/test-tools $(INSTALLED)
 	cd tests && python -m support.sweep >../benchmarks/results/reach.txt
 	tail -n 2 benchmarks/results/reach.txt
 	cd tests && python -m support.random_modules
+
+# Downloads five models.
+pretrained: $(VENV)/test-tools $(INSTALLED)
+	cd tests && python -m support.pretrained
 
 lint: $(VENV)/test-tools $(VENV)/lint-tools
 	ruff check .

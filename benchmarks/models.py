@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+import bfloat16
 import torch
 import torchvision
 import turns
@@ -90,6 +91,8 @@ def prepare_model(
     trains: bool = True,
 ) -> Timer:
     spec, device = ARCHITECTURES[name], torch.device(options.device)
+    if device.type == "cpu" and precision == BF16 and not bfloat16.is_native():
+        bfloat16.compute_in_fp32()  # This process runs no other model.
     torch.manual_seed(0)
     shape = batch_shape(batch or spec.batches[device.type != "cpu"], spec.sample, options)
     x, eager = sample_input(spec, shape).to(device), spec.build().to(device).train()

@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 
 from fused_act._cli.cases import Case
 from fused_act._cli.patterns import IN_PLACE, PATTERNS
+from fused_act._core.records import RECORDS
 
 LEVEL = 0.97
 SEED = 509101931
 
 CORE = ("relu", "leaky_relu", "sigmoid", "tanh")
-PLAIN = (*CORE, "elu", "selu", "threshold", "relu6", "gelu", "gelu_tanh", "silu", "softplus")
+PLAIN = [name for name in RECORDS if name in PATTERNS and PATTERNS[name].group == "plain"]
+# torch has no op for these.
+SPELLED_OUT = {"quick_gelu": 2.0, "softcap": 2.0, "snake": 4.0}
 CHAINS = {"bias_leaky_relu_gain": 3.0, "gated_tanh": 3.0, "bias_relu_dropout": 10.0}
+CHAINS["bias_dropout_skip"] = 8.0
 SAMPLE = ("relu", "tanh", "gelu", "bias_leaky_relu_gain", "swiglu", "softmax", "batch_norm_relu")
 RESNET50 = ((64, 112, 112), (256, 56, 56), (128, 28, 28), (1024, 14, 14), (512, 7, 7), (2048, 7, 7))
+UNET = ((128, 64, 64), (256, 32, 32), (512, 16, 16), (512, 8, 8))
 TINY = (4, 64)
 COMPILE = ("compile",)
 DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -50,9 +55,10 @@ class Section(NamedTuple):
 def _cpu_targets() -> Iterator[Entry]:
     sizes = {f"2^{10 + bits}": (1 << bits, 1024) for bits in (8, 10, 12)}
     sizes = {"256": TINY, **sizes, "2^24": (4096, 4096)}
-    middle = {name: 2.0 if name in ("tanh", "elu", "selu") else LEVEL for name in PLAIN}
+    middle = {name: 2.0 if name in ("tanh", "elu", "selu", "mish") else LEVEL for name in PLAIN}
     targets = {name: (0.9, *[target] * 3, 2.0) for name, target in middle.items()}
     targets |= {name: (2.0, *[target] * 4) for name, target in CHAINS.items()}
+    targets |= {name: (0.9, *[target] * 4) for name, target in SPELLED_OUT.items()}
     for name, by_size in targets.items():
         for (column, shape), target in zip(sizes.items(), by_size, strict=True):
             yield Entry(Case(name, shape), target, column=column)
@@ -65,7 +71,9 @@ def _cpu_targets() -> Iterator[Entry]:
         (2, 10**6),
     ):
         yield Entry(Case("softmax", shape), LEVEL)
-    yield Entry(Case("softmax", (8, 21, 128, 128)), LEVEL)
+    for name in ("softmax", "log_softmax", "softmin"):
+        yield Entry(Case(name, (8, 21, 128, 128)), LEVEL)
+    yield Entry(Case("log_softmax", (64, 50257)), LEVEL)
 
 
 def _gpu_targets() -> Iterator[Entry]:
@@ -104,6 +112,9 @@ def _batch_norm(batch: int, dtype: str, peers: tuple[str, ...] = ()) -> Iterator
             name = "batch_norm_residual_relu" if ends_block else "batch_norm_relu"
             case = Case(name, (batch, *shape), dtype, layout=layout, wide_parameters=True)
             yield Entry(case, 1.5, peers)
+        for shape in UNET:
+            case = Case("group_norm_silu", (batch, *shape), dtype, layout=layout)
+            yield Entry(case, 1.7, peers)
 
 
 def _awkward_shape(draw: random.Random, size: int, is_image: bool) -> tuple[int, ...]:

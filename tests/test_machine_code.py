@@ -117,6 +117,9 @@ with triton_compiler.recorded_launches(getattr(triton_compiler, sys.argv[1])) as
     train(chain, 16, 4, 512, dtype=torch.float64)
     train(lambda x, b: ours.gelu(x, bias=b, residual=x, gate=x, gain=2, clamp=1), 64, 64)
     train(lambda x, b: ours.batch_norm_act(x, None, None, b, b, True, residual=x), 64, 64)
+    train(lambda x, b: ours.snake(x, b, b + 1, bias=b, dropout=0.1), 64, 64)
+    train(lambda x, b: ours.group_norm_act(x.permute(0, 2, 1), 2), 4, 64, 16)
+    train(lambda x, b: ours.log_softmax(x, 1), 64, 64)
     for shape in ((64, 64), (2, 70000), (2, 16, 64)):
         train(lambda x, b: ours.softmax(x, 1), *shape)
     for name, dtype in zip(NAMED, [torch.float16, torch.float32, torch.float64] * 9):

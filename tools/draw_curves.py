@@ -6,34 +6,27 @@ import torch
 from matplotlib.figure import Figure
 
 import fused_act
-from fused_act import nn
+from fused_act._core.records import LEARNED, RECORDS, bind
+from fused_act._core.routing import activate
 
 CURVES = {
-    "ReLU": nn.ReLU(),
-    "Leaky ReLU (0.1)": nn.LeakyReLU(0.1),
-    "ReLU6": nn.ReLU6(),
-    "Threshold (1, -1)": nn.Threshold(1, -1),
-    "Sigmoid": nn.Sigmoid(),
-    "Tanh": nn.Tanh(),
-    "ELU": nn.ELU(),
-    "SELU": nn.SELU(),
-    "GELU": nn.GELU(),
-    "SiLU": nn.SiLU(),
-    "Softplus": nn.Softplus(),
-    "Squared ReLU": nn.SquaredReLU(),
-    "Step": nn.Step(),
-    "Step, straight through": nn.Step(straight_through=True),
-    "GELU, tanh form": nn.GELU("tanh"),
+    name: bind(
+        name,
+        **{k: torch.tensor([v]) if name in LEARNED else v for k, v in record.examples[0].items()},
+    )
+    for name, record in RECORDS.items()
+    if name != "identity"
 }
 
 
 def main() -> None:
-    figure = Figure(figsize=(12, 6.5), layout="constrained")
-    for axes, (name, module) in zip(figure.subplots(3, 5).flat, CURVES.items(), strict=True):
-        reach = {"ReLU6": 8, "Squared ReLU": 2}.get(name, 4)
+    figure = Figure(figsize=(12, 9), layout="constrained")
+    for place, (name, activation) in enumerate(CURVES.items(), 1):
+        axes = figure.add_subplot(-(-len(CURVES) // 6), 6, place)
+        reach = {"relu6": 8, "squared_relu": 2}.get(name, 4)
         x = torch.linspace(-reach, reach, 801, requires_grad=True)
         with fused_act.backend("cpp"):
-            y = module(x)
+            y = activate(activation, x)
         (slope,) = torch.autograd.grad(y.sum(), x)
         axes.axhline(0, color="#d5d9de", linewidth=0.8)
         axes.plot(x.detach(), y.detach(), color="#3b6ea5", label="value")

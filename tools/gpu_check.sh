@@ -64,7 +64,7 @@ tests() { limited "${pytest[@]}"; }
 
 sanitized() {
   local tool=$1 name filters=(--kernel-name kns=fused_act)
-  for name in elementwise channels softmax merge_summaries; do
+  for name in elementwise channels groups softmax merge_summaries; do
     filters+=(--kernel-name "kne=${name}_kernel")
   done
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 limited compute-sanitizer --tool "$tool" --error-exitcode 1 \

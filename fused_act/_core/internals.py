@@ -22,7 +22,7 @@ implicit_softmax_dim = F._get_softmax_dim  # type: ignore[attr-defined]
 
 next_sequence_number = _C._autograd._get_sequence_nr
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
-saved_tensor_hooks_are_allowed = _C._autograd._saved_tensors_hooks_is_enabled
+saved_tensor_hooks_are_allowed = _C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
 

@@ -15,6 +15,7 @@ import torch
 Step = Callable[[], object]
 
 _TURN_SECONDS = 0.004
+_LONG_STEP_SECONDS = 0.15
 _PATIENCE = 4
 FEWEST_ROUNDS = 7
 
@@ -54,18 +55,19 @@ def race(
     """Takes turns in a shuffled order, so that no one always inherits another's cache or heap."""
     on_gpu = device.type == "cuda"
     turn = _TURN_SECONDS / (2 if on_gpu else 1)  # There each turn runs twice, once for each clock.
-    calls = {}
+    calls, warm_ups = {}, {}
     for name, step in steps.items():
         _wall(step, 2, device)
-        calls[name] = max(1, int(turn / _wall(step, 1, device)))
+        once = _wall(step, 1, device)
+        calls[name] = max(1, int(turn / once))
+        # The cache takes a few calls to change hands, unless one call sweeps it many times over.
+        warm_ups[name] = 0 if once > _LONG_STEP_SECONDS else max(1, calls[name] // 3)
     walls: dict[str, list[float]] = {name: [] for name in steps}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     start = time.perf_counter()
     while not _has_run_enough(samples, rounds, time.perf_counter() - start, seconds):
         for name in random.sample(list(steps), len(steps)):
-            for _ in range(
-                max(1, calls[name] // 3)
-            ):  # The cache takes a few calls to change hands.
+            for _ in range(warm_ups[name]):
                 steps[name]()
             wall = _wall(steps[name], calls[name], device)
             walls[name].append(wall)

@@ -59,7 +59,7 @@ class Report:
 
     def as_dict(self) -> dict[str, float]:
         """Flat scalars, for TensorBoard and the like."""
-        flat = {}
+        flat: dict[str, float] = {}
         for path, layer in self.layers.items():
             values = {
                 "dead": layer.dead_share,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -66,7 +67,7 @@ def _since(row: Statistics, holds: Callable[[Figures], bool]) -> int:
 
 
 class _Units(NamedTuple):
-    count: int = 0
+    total: int = 0
     dead: tuple[int, ...] = ()
     dying_since: int | None = None
     is_undecided: bool = False
@@ -107,6 +108,10 @@ def _judge_units(row: Statistics) -> _Units:
     if len(dead) >= fewest:
         return _Units(units, dead, since(is_dead))
     return _Units(units, dead, is_undecided=silent >= fewest)
+
+
+def _is_below(floor: float, figures: Figures) -> bool:
+    return (figures.grad_norm or 0) < floor
 
 
 def _start(episode: Episode, row: Statistics) -> int | None:
@@ -192,15 +197,13 @@ def diagnose(given: dict[str, Statistics]) -> Report:
                 and own.grad_norm < floor
                 and (own.grad_norm or own.grad_calls > 1)
             ):
-                since["vanishing"] = _since(
-                    row, lambda each, floor=floor: (each.grad_norm or 0) < floor
-                )  # type: ignore[misc]
+                since["vanishing"] = _since(row, partial(_is_below, floor))
             # What lies before a wholly dead layer is cut off by that, and has no fault of its own.
-            is_barrier = "dying" in since and len(units.dead) == units.count
+            is_barrier = "dying" in since and len(units.dead) == units.total
             largest_later = 0.0 if is_barrier else max(largest_later, own.grad_norm or 0.0)
         if path != RESULT or since:
             too_few = units.is_undecided or (is_saturated and is_scant)
             layers[path] = LayerHealth(
-                row.label, units.count, list(units.dead), own.flat, own.grad_rms, since, too_few
+                row.label, units.total, list(units.dead), own.flat, own.grad_rms, since, too_few
             )
     return Report(dict(reversed(layers.items())), onsets["non-finite"])

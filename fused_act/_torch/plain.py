@@ -154,7 +154,8 @@ def double_backward(
     records = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, as one tensor may have several roles.
-        operands = at, gate, grad = [t if t is None else t.view_as(t) for t in saved]
+        operands: list[Any] = [t if t is None else t.view_as(t) for t in saved]
+        at, gate, grad = operands
         result = backward(formula, (), masks.detached, grad, Saved(at, gate=gate), of_gate)[of_gate]
     wanted: Any = [each for each, is_wanted in zip(operands, wants, strict=True) if is_wanted]
     if not (wanted and result.requires_grad):

@@ -19,6 +19,14 @@ FEWEST_ELEMENTS = 1 << 15
 # The cheaper torch's own steps are, the more elements it takes.
 CHEAP_SITE_FACTOR, USUAL_SITE_FACTOR = 8, 2
 
+_LAYERS_AND_NORMS = (
+    nn.Linear,
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.GroupNorm,
+    nn.Dropout,
+)
+
 
 class Found(NamedTuple):
     """One step, as far as it can be known before it runs."""
@@ -70,9 +78,7 @@ def activation_of(step: Found) -> Activation | None:
 
 
 def _objection(step: Found) -> str | None:
-    known = (nn.Linear, nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.Dropout)
-    known += (nn.GroupNorm,)
-    if step.role is None and isinstance(step.callee, known):
+    if step.role is None and isinstance(step.callee, _LAYERS_AND_NORMS):
         return f"{step.label} is a {type(step.callee).__name__}, which the kernels do not compute"
     return None
 

@@ -67,7 +67,8 @@ class FunctionGroupNorm(NamedTuple):
     def alone(self, x: Tensor) -> Tensor:
         return F.group_norm(x, *self)
 
-    def fused(self, x: Tensor, activation: Activation, residual: None) -> Tensor:
+    def fused(self, x: Tensor, activation: Activation, residual: Tensor | None) -> Tensor:
+        assert residual is None
         return group_norm_act(activation, x, *self)
 
     def statistics(self) -> list[Tensor]:
@@ -88,7 +89,8 @@ class InstanceNorm(NamedTuple):
     def alone(self, x: Tensor) -> Tensor:
         return self.module.forward(x)
 
-    def fused(self, x: Tensor, activation: Activation, residual: None) -> Tensor:
+    def fused(self, x: Tensor, activation: Activation, residual: Tensor | None) -> Tensor:
+        assert residual is None
         norm = self.module
         settings = (x.size(1), norm.weight, norm.bias, norm.eps)
         # CUDA's autocast widens group norm, but not instance norm.

@@ -16,13 +16,16 @@ run: $(INSTALLED)
 	python -m fused_act check
 	python -m fused_act bench
 
+PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n logical --maxprocesses 4 --dist worksteal
+
 test: $(VENV)/test-tools $(INSTALLED)
-	OMP_WAIT_POLICY=passive python -m pytest -n logical --maxprocesses 4 --dist worksteal
+	$(PYTEST)
 
 sweep: $(VENV)/test-tools $(INSTALLED)
 	cd tests && python -m support.sweep >../benchmarks/results/reach.txt
 	tail -n 2 benchmarks/results/reach.txt
 	cd tests && python -m support.random_modules
+	$(PYTEST) --exhaustive
 
 # Downloads five models.
 pretrained: $(VENV)/test-tools $(INSTALLED)

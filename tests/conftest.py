@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ def pytest_addoption(parser):
         "--targets",
         help=f"run only the case table, on these of {', '.join(targets.ALL)} (comma-separated)",
     )
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also the slow and thinned-out cases"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -32,7 +36,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", names, indirect=True)
 
 
+def is_left_to_the_sweep(item):
+    thinned = item.get_closest_marker("thinned")
+    if thinned and targets.is_emulated(item.callspec.params["target"]):
+        return zlib.crc32(item.name.encode()) % thinned.args[0] != 0
+    return item.get_closest_marker("slow") is not None
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = [item for item in items if not is_left_to_the_sweep(item)]
     if config.getoption("targets"):
         items[:] = [item for item in items if "target" in item.fixturenames]
 

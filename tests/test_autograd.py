@@ -42,12 +42,14 @@ def check_both_orders(target, function, inputs):
 
 
 @each_differentiable
+@pytest.mark.thinned(2)
 def test_gradcheck_alone(target, name):
     check_both_orders(target, CASES[name].ours, [leaf(11)])
 
 
 @each_differentiable
 @each("gated", [False, True])
+@pytest.mark.thinned(8)
 def test_gradcheck_of_every_operand(target, name, gated):
     def chain(x, bias, residual, gate=None):
         torch.manual_seed(3)

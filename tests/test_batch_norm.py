@@ -136,6 +136,7 @@ def test_an_empty_batch_leaves_the_statistics(target):
 @each("name", ["relu", "leaky_relu", "silu"])
 @each("training", [True, False])
 @each("with_residual", [False, True])
+@pytest.mark.thinned(2)
 def test_gradcheck(target, name, training, with_residual):
     running = torch.rand(2, 2, dtype=torch.float64) + 0.5
 

@@ -11,8 +11,9 @@ from fused_act import functional as ours
 
 
 @pytest.mark.skipif(targets.HAS_GPU, reason="the kernels run on the device instead")
-def test_the_case_table_under_the_shim():
+def test_the_case_table_under_the_shim(pytestconfig):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", "--targets=shim"]
+    command += ["--exhaustive"] * pytestconfig.getoption("exhaustive")
     result = subprocess.run(
         command, cwd=shim.ROOT, env=shim.build(), capture_output=True, text=True
     )

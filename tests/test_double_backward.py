@@ -67,6 +67,7 @@ def assert_differentiates_twice(function, exact_function, tensors, which):
             assert_near(got, exact)
 
 
+@pytest.mark.thinned(4)
 @pytest.mark.kernels
 @each_fixed
 @each_dtype
@@ -116,7 +117,7 @@ def mirrored(function):
 
 def mish(x):
     """torch's derivatives cancel for a large x, and then overflow."""
-    low, high = x.clamp(max=0).exp(), (-x).clamp(max=0).exp()
+    low, high = torch.where(x > 0, 0, x).exp(), torch.where(x > 0, -x, 0).exp()
     below, above = low * (low + 2), 2 * high * high
     return torch.where(x > 0, x - x * above / (above + 2 * high + 1), x * below / (below + 2))
 

@@ -62,11 +62,12 @@ def check_combination(name, keywords, dtype, shape=(3, 5, 7), bias_dim=1):
 
 @each_case
 @each_dtype
+@pytest.mark.thinned(2)
 def test_keywords_in_combination(target, name, dtype):
     combinations = COMBINATIONS
     if target.is_emulated or target.name == "triton":  # Each is a compilation on a GPU.
         combinations = random.Random(f"{name}{dtype}").sample(COMBINATIONS, 1)
-    elif dtype != torch.float32:
+    elif dtype != torch.float32 or target.name == "portable":
         combinations = random.Random(f"{name}{dtype}").sample(COMBINATIONS, 12)
     if (target.name, name) == ("torch", "gelu_tanh") and dtype not in NARROW:
         pytest.skip("torch's own op cancels in the negative tail")

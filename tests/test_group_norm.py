@@ -89,6 +89,7 @@ def test_a_large_mean_does_not_cancel(target):
 
 @each_layout
 @each("affine", [(), ("weight",), ("bias",), ("weight", "bias")])
+@pytest.mark.thinned(3)
 def test_derivatives_of_both_orders(target, channels_last, affine):
     def function(x, *parameters):
         return ours.group_norm_act(x, 2, **dict(zip(affine, parameters, strict=True)))

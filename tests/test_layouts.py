@@ -105,6 +105,7 @@ def test_strided_rows_of_any_length(target, width, dtype):
 
 @each("width", [33, 100, 220, 2047, 5001])
 @each("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.thinned(2)
 def test_an_odd_row_takes_each_element_once(target, width, dtype):
     packed = grid(3 if target.is_emulated else 40_000 // width, 2 * width, dtype=dtype)
     assert_matches(

@@ -114,6 +114,7 @@ CHAINS = {
 @pytest.mark.kernels
 @each("name", list(CHAINS))
 @each_dtype
+@pytest.mark.thinned(3)
 def test_our_chains(target, name, dtype):
     for shape in [(11, 38)] if target.is_emulated else [(11, 38), (70, 512)]:
         assert is_dropped(CHAINS[name], *(torch.randn(s, dtype=dtype) for s in (shape, shape[1])))

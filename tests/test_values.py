@@ -32,8 +32,8 @@ WITHIN_FOUR_ULPS = (
     "softcap",
     "mish",
 )
-# Most of the error is that of rounding alpha * x, which torch's spelling shares.
-FOUR_ULPS_BEYOND_TORCH = ("quick_gelu", "snake")
+# These round alpha * x as torch's spelling does, and Snake's sum then cancels.
+BEYOND_TORCH = {"quick_gelu": 1.1, "snake": 2}
 
 
 def worst_ulps(name, function, x):
@@ -70,7 +70,7 @@ def test_float32_accuracy(target, name):
         ]
     )
     theirs = worst_ulps(name, CASES[name].theirs, x)
-    bound = 4 if name in WITHIN_FOUR_ULPS else theirs + 4 * (name in FOUR_ULPS_BEYOND_TORCH)
+    bound = 4 if name in WITHIN_FOUR_ULPS else theirs * BEYOND_TORCH.get(name, 1)
     assert worst_ulps(name, CASES[name].ours, x) <= bound
 
 

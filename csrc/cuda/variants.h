@@ -56,7 +56,7 @@ FA_INLINE constexpr Variant variant(int index) {
       {kBackward, kFlat, kWantInput, kSaving, (2 + (kSmooth ? 1 : 2) * kNotDouble) * kIfFixed},
 
       {kForward, kAligned, kWithLearned, kWithBias, 2 * kIfLearned},
-      {kBackward, kAligned, kWithLearned, kLearnedFeatures, 2 * kIfLearned},
+      {kBackward, kAligned, kWithLearned, kLearnedFeatures, (3 - Act::kLearned) * kIfLearned},
 
       {kForward, kAligned, 0, kScaled, 3 * kAll},
       {kForward, kAligned, kWithDropout, kSaving | kWithBias | kDropout, 3 * kAll},

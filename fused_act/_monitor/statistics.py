@@ -124,7 +124,7 @@ class Statistics:
             self._fold_outputs()
         self._outputs.append(summary, step)
         self.has_half_precision |= output.dtype == torch.float16
-        outputs = output.numel() // len(by_unit)
+        outputs = output.numel() // (len(by_unit) if self._rests else 1)
         period.calls += 1
         period.outputs += outputs
         if not is_sampled:

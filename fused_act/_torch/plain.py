@@ -153,8 +153,7 @@ def double_backward(
     """Differentiates one of `backward`'s results, by the input, the gate and the gradient."""
     records = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views, as one tensor may have several roles.
-        operands: list[Any] = [t if t is None else t.view_as(t) for t in saved]
+        operands: list[Any] = [t if t is None else _as_a_variable(t) for t in saved]
         at, gate, grad = operands
         result = backward(formula, (), masks.detached, grad, Saved(at, gate=gate), of_gate)[of_gate]
     wanted: Any = [each for each, is_wanted in zip(operands, wants, strict=True) if is_wanted]
@@ -163,6 +162,13 @@ def double_backward(
     options: Any = {"create_graph": records, "materialize_grads": True}
     found = iter(torch.autograd.grad(result, wanted, upstream.to(result.dtype), **options))
     return tuple(next(found) if is_wanted else None for is_wanted in wants)
+
+
+def _as_a_variable(tensor: Tensor) -> Tensor:
+    """A new one, as a tensor may have several roles. Transforms forbid `requires_grad_`."""
+    if tensor.requires_grad:
+        return tensor.view_as(tensor)
+    return tensor + torch.zeros((), dtype=tensor.dtype, device=tensor.device, requires_grad=True)
 
 
 def times(tensor: Tensor, factor: Tensor | float | None) -> Tensor:

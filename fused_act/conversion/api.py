@@ -18,11 +18,12 @@ def convert(
 ) -> Model:
     """Fuses the model's activations with their neighbours, in place, and returns the model.
 
-    With `recompute`, backward computes the outputs of activations, norms and other cheap steps
-    again, so that forward need not keep them.
-
-    The model is never run. With example inputs a copy of it is, forward and backward, and any site
-    that does not reproduce `model(*example_inputs, **example_keywords)` is left to torch.
+    Args:
+        model: it is never run.
+        example_inputs, example_keywords: if given, a copy of the model is run on them, forward and
+            backward, and any site that does not reproduce its results is left to torch.
+        recompute: whether backward computes the outputs of activations, norms and other cheap steps
+            again, so that forward need not keep them.
     """
     if not isinstance(recompute, bool):
         raise TypeError(f"recompute must be True or False, got {recompute!r}")

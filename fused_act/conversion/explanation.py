@@ -34,8 +34,10 @@ class Line(NamedTuple):
 def explain(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) -> str:
     """Says which of the model's activations are fused, with what, and why the others are not.
 
-    With example inputs it runs a copy, reports what that call fused, and measures a training step
-    with and without the conversion. The model and the inputs are not changed.
+    Args:
+        model: converted or not. Neither it nor the inputs are changed.
+        example_inputs, example_keywords: if given, a copy is run on them. The lines then describe
+            that call, and a training step is measured with and without the conversion.
     """
     require_module(model)
     trials, notes = None, []

@@ -16,6 +16,10 @@ DEFAULT = (*INSTRUCTION_SETS, "triton", "torch", *["cuda"] * HAS_GPU)
 ALL = (*INSTRUCTION_SETS, "triton", "torch", "cuda", "shim")
 
 
+def is_emulated(name):
+    return name == "shim" or (name == "triton" and not HAS_GPU)
+
+
 class Target(NamedTuple):
     name: str
     backend: str
@@ -24,7 +28,7 @@ class Target(NamedTuple):
     @property
     def is_emulated(self):
         """Then it is slow, and tests give it fewer or smaller cases."""
-        return self.device == "cpu" and self.name in ("triton", "shim")
+        return is_emulated(self.name)
 
 
 def why_unusable(name):

@@ -27,6 +27,10 @@ OPERATIONS = {
     "chain": lambda x, bias: ours.gelu(x, bias=bias, gain=2.0),
     "softmax": lambda x, bias: ours.softmax(x + bias, 1),
     "batch_norm": lambda x, bias: ours.batch_norm_act(x, None, None, bias, bias, True),
+    "snake": lambda x, bias: ours.snake(x, bias, bias.exp(), bias=bias),
+    "group_norm": lambda x, bias: ours.group_norm_act(
+        x.view(8, 64, -1).mT, 32, bias, bias
+    ).mT.flatten(0, 1),
 }
 
 
@@ -105,6 +109,45 @@ def test_recomputation_waits_for_the_device_only_in_its_first_call(target):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model[3].weight.grad.isfinite().all()
+
+
+@each("converted", [False, True])
+def test_the_monitor_never_waits_for_the_device(target, converted):
+    layers = (nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, 64), nn.Tanh())
+    model, x = nn.Sequential(*layers), torch.randn(128, 64)
+    model[0].bias.data[:] = -100
+    (fused_act.convert(model) if converted else model)(x)
+    with fused_act.monitor(model, every=5) as health:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(18):
+                model(x).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert health.report().layers["1"].since == {"dying": 0}
+
+
+@each(
+    "layers",
+    [
+        *(
+            lambda name=name: [getattr(nn, name)()]
+            for name in ("Mish", "LogSigmoid", "CELU", "Softsign", "Tanhshrink", "PReLU")
+        ),
+        lambda: [nn.LogSoftmax(1)],
+        lambda: [nn.Softmin(1)],
+        lambda: [nn.GroupNorm(2, 8), nn.SiLU()],
+        lambda: [nn.GroupNorm(2, 8), nn.PReLU()],
+        lambda: [nn.InstanceNorm1d(8, affine=True), nn.ReLU()],
+    ],
+)
+def test_more_converted_dtypes_under_autocast(target, layers):
+    original = nn.Sequential(nn.Conv1d(8, 8, 1), *layers())
+    model, x = fused_act.convert(copy.deepcopy(original)), torch.randn(2, 8, 256)
+    with torch.autocast("cuda"):
+        actual = model(x)
+        torch.testing.assert_close(actual, original(x), rtol=1e-2, atol=1e-2)
+    assert actual.grad_fn.name().startswith("Fused")
 
 
 def test_more_than_two_billion_elements(target):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from support.recomputing import Calls
 from support.table import each
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act
 from fused_act._monitor import statistics
@@ -208,6 +210,86 @@ def test_gradients_that_explode_with_depth_or_time():
     for layer in deep[::2]:
         layer.weight.data *= 4
     assert run(deep, 1).problems == {"exploding"}
+
+
+def test_growth_from_a_tiny_start_is_no_explosion():
+    assert run(mlp(nn.Tanh), 25, scale=lambda step: 1.0 if step else 1e-6).problems == set()
+    model = mlp(nn.Tanh)
+    model[-1].weight.data *= 1e-6
+    report = run(model, 25, lambda step: step == 5 and model[-1].weight.mul_(1e6), lambda _: 1e4)
+    assert report.problems == set()
+
+
+def test_a_validation_pass_does_not_hide_the_gradients():
+    model, x = mlp(nn.Tanh), torch.randn(64, 32)
+    model[2].weight.data *= 1e-9
+    with fused_act.monitor(model) as health:
+        for step in range(110):
+            with torch.set_grad_enabled(step < 50):
+                y = model(x)
+            if y.requires_grad:
+                y.mean().backward()
+        assert since(health.report()) == {"1": {"vanishing": 0}}
+        model[0].requires_grad_(False)
+        for _ in range(50):
+            model(x).mean().backward()
+    assert health.report().layers["1"].grad_rms is None
+
+
+def test_a_gate_on_an_empty_state_is_not_vanishing():
+    def cell(net, x):
+        state = torch.zeros_like(x)
+        for _ in range(3):
+            state = net(x).sigmoid() * state + x.tanh()
+        return state
+
+    health = watch(Calls(cell, nn.Linear(32, 32)), steps=25)
+    assert health.report().layers["sigmoid()"].grad_rms == 0
+    assert problems(health) == {}
+
+
+@each("kind, ending", [(nn.Tanh, ()), (nn.ReLU, (nn.Sigmoid(),))])
+def test_a_classifier_that_has_learned_is_not_saturated(kind, ending):
+    model = nn.Sequential(*mlp(kind, 2), *ending)
+    labels = torch.arange(64)[:, None] % 2.0
+    x = torch.randn(64, 32) + labels
+    loss = F.binary_cross_entropy if ending else F.binary_cross_entropy_with_logits
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    with fused_act.monitor(model) as health:
+        for _ in range(100):
+            optimizer.zero_grad()
+            loss(model(x), labels).backward()
+            optimizer.step()
+    assert list(health.report().layers.values())[-1].saturated > 0.7
+    assert "saturated" not in health.report().problems
+
+
+def test_it_sees_through_modes_that_only_look_on():
+    def selectively(net, x):
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(net, x, use_reentrant=False, context_fn=contexts)
+
+    inner = mlp(nn.ReLU, 2)
+    inner[2].bias.data[:] = -100
+    assert problems(watch(Calls(selectively, inner))) == {"layers.0.3": {"dying"}}
+    with FlopCounterMode(display=False):
+        assert problems(watch(inner)) == {"3": {"dying"}}
+
+
+def test_the_monitor_goes_on_after_an_interrupt():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, x = nn.Sequential(mlp(nn.ReLU, 1)), torch.randn(64, 32)
+    with fused_act.monitor(model) as health:
+        with pytest.raises(KeyboardInterrupt), model[0][2].register_forward_hook(interrupt):
+            model(x)
+        x.relu()
+        model(x)
+        model(x * torch.nan)
+        assert not torch.overrides.has_torch_function((x,))
+    assert list(health.report().layers) == ["0.1"]
+    assert health.report().first_non_finite == ("0.1", 2, "forward")
 
 
 def test_large_inputs_are_no_explosion():

@@ -13,6 +13,7 @@ _C = torch._C
 
 autocast_off = _C._DisableAutocast
 torch_function_off = _C.DisableTorchFunction
+torch_dispatch_off = _C._DisableTorchDispatch
 dispatch_mode_count = _C._len_torch_dispatch_stack
 is_transforming = _C._are_functorch_transforms_active
 is_jit_tracing = _C._is_tracing
@@ -33,6 +34,12 @@ def is_in_backward() -> bool:
 
 def is_making_fx() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def has_tracing_mode() -> bool:
+    """One of the dispatch modes that stand in for tensors, where others only look on."""
+    keys = _C._TorchDispatchModeKey.__members__.values()
+    return dispatch_mode_count() > 0 and any(map(_C._get_dispatch_mode, keys))
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

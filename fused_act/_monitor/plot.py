@@ -54,7 +54,8 @@ def plot(report: Report, rows: dict[str, Statistics], path: str | PathLike[str] 
     bottom.yaxis.set_major_formatter(PercentFormatter(1))
     every = 1 + len(layers) // 80
     names = list(report.layers)[::every]
-    bottom.set_xticks(depths[::every], names, rotation=90 * any(len(name) > 3 for name in names))
+    rotation = 90 * any(len(name) > 3 for name in names)
+    bottom.set_xticks(depths[::every], names, rotation=rotation, parse_math=False)
     bottom.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1))
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)

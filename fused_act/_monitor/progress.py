@@ -4,7 +4,8 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Container
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,10 +20,16 @@ CHANNELS_FIRST = (
 FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
 
 
+class Running(NamedTuple):
+    module: nn.Module
+    watches_functions: bool
+    frame: FrameType
+
+
 class Progress(threading.local):
     def __init__(self) -> None:
-        self.modules: list[tuple[nn.Module, bool]] = []
-        """Those that are running, each with whether functions are watched inside it."""
+        self.modules: list[Running] = []
+        self.watches_functions = False
         self.is_announced = False
         """A fused call is running, and its own steps are not to be counted again."""
         self.step = 0
@@ -32,6 +39,18 @@ class Progress(threading.local):
         self.random_state: Tensor | None = None
         """From before the `BiasAct` that is running."""
         self._places: set[Any] = set()
+
+    def running(self) -> Running | None:
+        """The innermost module. An interrupt ends calls without their forward hooks."""
+        while self.modules:
+            frame: FrameType | None = sys._getframe()
+            while frame is not None and frame is not self.modules[-1].frame:
+                frame = frame.f_back
+            if frame is not None:
+                return self.modules[-1]
+            self.modules.pop()
+            self.is_announced = False
+        return None
 
     def start_pass(self, step: int) -> None:
         self.step = step

@@ -1,5 +1,6 @@
 """Gives each call of an activation its row, and feeds that the call's output and gradient."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Recorder:
         self.is_on = False
         self._every, self._unit_dim = every, unit_dim
         self._input_scale: Any = None
+        self._latest: tuple[Statistics, weakref.ref[Tensor]] | None = None
 
     def note_input(self, args: Any) -> None:
         """Large outputs are no explosion if the model's first input was as large."""
@@ -45,6 +47,9 @@ class Recorder:
 
     def note_result(self, result: Any, step: int) -> None:
         if (tensor := first_tensor(result)) is not None:
+            row, output = (self._latest[0], self._latest[1]()) if self._latest else (None, None)
+            if row and output is not None and (output is tensor or output is tensor._base):
+                row.is_prediction = True
             self.finish(self._start(RESULT, "", None, step, 0, False), tensor)
 
     def announce(
@@ -109,6 +114,7 @@ class Recorder:
     def finish(self, call: Call | None, output: Tensor) -> None:
         if call is None:
             return
+        self._latest = call.row, weakref.ref(output)
         if not call.has_tail:
             _measure(call, output.detach())
 
@@ -116,7 +122,7 @@ class Recorder:
             if self.is_on and grad is not None and is_plain(grad):
                 if call.samples_gradient:
                     call.row.calls_until_gradient = self._every - 1
-                with internals.autocast_off():
+                with internals.autocast_off(), internals.torch_dispatch_off():
                     call.row.add_gradient(
                         grad.detach(), call.step, call.tail_derivative, call.samples_gradient
                     )

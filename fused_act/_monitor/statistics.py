@@ -98,11 +98,15 @@ class Statistics:
         self.label, self.activation, self._largest = label, activation, largest
         record = activation and RECORDS[activation.name]
         self._rests, self._saturates = (record.rests, record.saturates) if record else (None, None)
-        self.calls = self.calls_until_gradient = self.last_step = 0
+        self.calls = self.calls_until_gradient = self.last_step = self.last_gradient_step = 0
         self.has_half_precision = False
+        self.is_prediction = False
+        """Its output is the model's result."""
         self.last_fired: Tensor | None = None
         """Each unit's step. None where units cannot die, or their number varies."""
         self.recent: deque[Period] = deque()
+        self.with_gradient: deque[Period] = deque(maxlen=RECENT_PERIODS)
+        """The last that had one. They outlast a validation pass."""
         self.history: list[Period] = []
         """The older periods, thinned out evenly."""
         self.non_finite, self.non_finite_gradient, self.exploding = Episode(), Episode(), Episode()
@@ -161,12 +165,15 @@ class Statistics:
         if not self._gradients.takes(total, step):
             self._fold_gradients()
         self._gradients.append(total, step)
+        self.last_gradient_step = step
         if not is_sampled:
             return
         grad = grad if factor is None else grad * factor
         # In fp32 the squares of a vanishing gradient would underflow.
         squares = torch.linalg.vector_norm(grad, dtype=torch.float64) ** 2
         counts, period = squares.isfinite(), self.recent[-1]
+        if not self.with_gradient or self.with_gradient[-1] is not period:
+            self.with_gradient.append(period)
         period.grad_squares = torch.where(counts, squares, 0) + _beside(period.grad_squares, grad)
         period.grad_calls = counts.long() + _beside(period.grad_calls, grad)
         period.grad_elements = counts * grad.numel() + _beside(period.grad_elements, grad)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .report import LayerHealth, Onset, Report
-from .statistics import Episode, Period, Statistics
+from .statistics import PERIOD_STEPS, RECENT_PERIODS, Episode, Period, Statistics
 
 FEWEST_OUTPUTS = 64
 DYING_SHARE = 0.3
@@ -17,8 +17,12 @@ RARE_FIRINGS, RARE_SHARE = 4, 0.01
 # After so many outputs, this many silent units for each rare one are put down to chance.
 USUAL_OUTPUTS, UNSEEN_FOR_EACH_RARE = 512, 4
 SATURATED_SHARE = 2 / 3
+# The gradient at the result falls to this share of its first, once a model fits its data.
+FITTED_SHARE = 1 / 3
 VANISHING_RATIO = 1e-3
 EXPLODING_RATIO, EXPLODING_RESULT_RATIO = 1e4, 1e7
+# Growth from a tiny start, as under a warm-up, has to end above this RMS.
+EXPLODING_RMS = 1.0
 # A loss scaler halves its scale on each overflow, so it finds its level sooner than this.
 OVERFLOWS_IN_A_ROW = 20
 
@@ -53,6 +57,19 @@ class Figures(NamedTuple):
 def history(row: Statistics) -> dict[int, Figures]:
     """By each period's first step."""
     return {period.first_step: Figures.of([period]) for period in (*row.history, *row.recent)}
+
+
+def _recent_figures(row: Statistics, last_gradient_step: int) -> Figures:
+    """The gradients are those of the last training steps, if the layer took part in them."""
+    outputs = Figures.of(row.recent)
+    is_stale = last_gradient_step - row.last_gradient_step > RECENT_PERIODS * PERIOD_STEPS
+    if is_stale or not row.with_gradient:
+        return outputs
+    return Figures.of(row.with_gradient)._replace(flat=outputs.flat, saturated=outputs.saturated)
+
+
+def _first_grad_rms(row: Statistics) -> float:
+    return next(filter(None, (each.grad_rms for each in history(row).values())), 0.0)
 
 
 def _since(row: Statistics, holds: Callable[[Figures], bool]) -> int:
@@ -158,12 +175,9 @@ def _first_exploding(rows: dict[str, Statistics], figures: dict[str, Figures]) -
     limits = []
     if RESULT in figures and (at_the_result := figures[RESULT].grad_rms):
         limits.append(EXPLODING_RATIO * at_the_result)
-    at_first = (
-        next(filter(None, (each.grad_rms for each in history(rows[path]).values())))
-        for path in sizes
-    )
+    at_first = max(_first_grad_rms(rows[path]) for path in (*sizes, RESULT) if path in rows)
     # Only growth that reaches the first layer: a confident mistake makes a final sigmoid's spike.
-    if next(iter(sizes.values())) > (grown := EXPLODING_RATIO * max(at_first)):
+    if next(iter(sizes.values())) > (grown := max(EXPLODING_RATIO * at_first, EXPLODING_RMS)):
         limits.append(grown)
     limit = min(limits, default=math.inf)
     path = next((path for path in reversed(sizes) if sizes[path] > limit), None)
@@ -172,13 +186,23 @@ def _first_exploding(rows: dict[str, Statistics], figures: dict[str, Figures]) -
     return Onset(path, _since(rows[path], lambda each: (each.grad_rms or 0) > limit), "backward")
 
 
+def _saturated_since(row: Statistics, fits: bool) -> int | None:
+    """Training pushes a prediction to its bounds, and so it does a model that has learned."""
+    step = _since(row, lambda each: each.saturated > SATURATED_SHARE)
+    is_learned = step > (row.history or row.recent)[0].first_step and (fits or row.is_prediction)
+    return None if is_learned else step
+
+
 def diagnose(given: dict[str, Statistics]) -> Report:
     rows = {path: given[path] for path in sorted(given, key=RESULT.__eq__) if given[path].recent}
     for row in rows.values():
         row.catch_up()
-    figures = {path: Figures.of(row.recent) for path, row in rows.items()}
+    trained = max((row.last_gradient_step for row in rows.values()), default=0)
+    figures = {path: _recent_figures(row, trained) for path, row in rows.items()}
+    error = figures[RESULT].grad_rms if RESULT in rows else None
+    fits = error is not None and error < FITTED_SHARE * _first_grad_rms(rows[RESULT])
     onsets = {"non-finite": _first_non_finite(rows), "exploding": _first_exploding(rows, figures)}
-    layers, largest_later = {}, 0.0
+    layers, largest_later, next_vanishes = {}, 0.0, False
     for path, row in reversed(rows.items()):
         own, units = figures[path], _judge_units(row)
         is_saturated = own.saturated > SATURATED_SHARE
@@ -188,15 +212,14 @@ def diagnose(given: dict[str, Statistics]) -> Report:
         if row.activation and not any(onsets.values()):
             if units.dying_since is not None:
                 since["dying"] = units.dying_since
-            if is_saturated and not is_scant:
-                since["saturated"] = _since(row, lambda each: each.saturated > SATURATED_SHARE)
+            if is_saturated and not is_scant and (step := _saturated_since(row, fits)) is not None:
+                since["saturated"] = step
             floor = VANISHING_RATIO * largest_later
-            # A branch that starts at 0 has no gradient in its first step.
-            if (
-                own.grad_norm is not None
-                and own.grad_norm < floor
-                and (own.grad_norm or own.grad_calls > 1)
-            ):
+            # Exactly 0 is by design, as at a gate on an empty state, or else an underflow.
+            may_underflow = own.grad_calls > 1 and (next_vanishes or row.has_half_precision)
+            size = own.grad_norm
+            next_vanishes = size is not None and size < floor and (size > 0 or may_underflow)
+            if next_vanishes:
                 since["vanishing"] = _since(row, partial(_is_below, floor))
             # What lies before a wholly dead layer is cut off by that, and has no fault of its own.
             is_barrier = "dying" in since and len(units.dead) == units.total

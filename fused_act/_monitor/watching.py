@@ -1,6 +1,7 @@
 """Watches a model's activations through global hooks, so that the model itself is not changed."""
 
 import itertools
+import sys
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -21,7 +22,7 @@ from ..conversion.operations import ANCHORS, operation_of
 from . import fused
 from .functions import FunctionWatcher, is_disturbed_by_a_mode
 from .plot import plot
-from .progress import CHANNELS_FIRST, FEATURES_LAST, Progress
+from .progress import CHANNELS_FIRST, FEATURES_LAST, Progress, Running
 from .recording import Call, Recorder
 from .report import Report
 from .verdicts import diagnose
@@ -66,7 +67,7 @@ class Monitor(Observer):
         for handle in self._handles:
             handle.remove()
             modules._global_forward_hooks_with_kwargs.pop(handle.id, None)  # torch leaves it.
-        self._handles, self._recorder.is_on = [], False
+        self._handles, self._progress, self._recorder.is_on = [], Progress(), False
 
     def report(self) -> Report:
         """Describes the last 30 to 40 steps. It waits for the device."""
@@ -88,27 +89,27 @@ class Monitor(Observer):
         """Not under a compiler or a tracer, and not while a checkpoint is recomputed."""
         if torch.compiler.is_compiling() or internals.is_jit_tracing():
             return False
-        return not (internals.dispatch_mode_count() or internals.is_in_backward())
+        return not (internals.has_tracing_mode() or internals.is_in_backward())
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if not self._is_live() or id(module) not in self._paths:
             return
         progress = self._progress
-        running = progress.modules
-        if not running:
+        if (outer := progress.running()) is None:
             self._note_outer_call(module, args)
-        was_watching = bool(running) and running[-1][1]
-        watches = (was_watching or not running) and not is_disturbed_by_a_mode(module)
-        running.append((module, watches))
-        self._switch_functions(was_watching, watches)
+        watches = (outer is None or outer.watches_functions) and not is_disturbed_by_a_mode(module)
+        # That frame is `Module._call_impl`, which outlives both hooks.
+        progress.modules.append(Running(module, watches, sys._getframe(2)))
+        self._watch_functions(watches)
         if isinstance(module, fused_nn.BiasAct) and module.dropout and not module.bias.is_meta:
             progress.random_state = fused.generator_of(module.bias.device).get_state()
 
-    def _switch_functions(self, was_on: bool, is_on: bool) -> None:
-        if is_on and not was_on:
+    def _watch_functions(self, is_on: bool) -> None:
+        if is_on and not self._progress.watches_functions:
             self._functions.__enter__()
-        elif was_on and not is_on:
+        elif self._progress.watches_functions and not is_on:
             internals.remove_function_mode(self._functions)
+        self._progress.watches_functions = is_on
 
     def _note_outer_call(self, module: nn.Module, args: Any) -> None:
         if module is self._modules[0]:
@@ -116,22 +117,22 @@ class Monitor(Observer):
         elif not self._progress.starts_a_pass(module, self._paths):
             return
         self._progress.start_pass(next(self._steps))
-        self._recorder.note_input(args)
+        with internals.torch_dispatch_off():
+            self._recorder.note_input(args)
 
     def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """The forward hook. After an exception, torch leaves out the keywords."""
         if not self._is_live():
             return
         progress = self._progress
-        running = progress.modules
-        if not running or running[-1][0] is not module:
+        if (innermost := progress.running()) is None or innermost.module is not module:
             return
-        _, was_watching = running.pop()
-        self._switch_functions(was_watching, bool(running) and running[-1][1])
+        progress.modules.pop()
+        self._watch_functions(bool(progress.modules) and progress.modules[-1].watches_functions)
         progress.is_announced = False
         self.passed_over(module)
         if len(rest) == 2:
-            with internals.torch_function_off():
+            with internals.torch_function_off(), internals.torch_dispatch_off():
                 self._after_module(module, args, *rest)
         progress.random_state = None
 
@@ -158,8 +159,8 @@ class Monitor(Observer):
             self.after_fused(self.before_fused(None, activation, *_operands(args, output)), output)
 
     def _is_inside_an_activation(self) -> bool:
-        running = self._progress.modules
-        return bool(running) and _is_activation(running[-1][0])
+        innermost = self._progress.running()
+        return innermost is not None and _is_activation(innermost.module)
 
     def passed_over(self, layer: nn.Module) -> None:
         if isinstance(layer, CHANNELS_FIRST + FEATURES_LAST):
@@ -177,7 +178,7 @@ class Monitor(Observer):
             return None
         if not progress.modules:
             self._note_outer_call(callee, input)
-        with internals.torch_function_off():
+        with internals.torch_function_off(), internals.torch_dispatch_off():
             known = None if activation.name == "identity" else activation
             call = self._announce(callee if is_module else None, known, input, chain)
         progress.is_announced = call is not None
@@ -186,7 +187,7 @@ class Monitor(Observer):
     def after_fused(self, token: Call | None, output: Tensor) -> None:
         if token is not None:
             self._progress.is_announced = False
-            with internals.torch_function_off():
+            with internals.torch_function_off(), internals.torch_dispatch_off():
                 self._recorder.finish(token, output)
 
     def _announce(
@@ -197,7 +198,7 @@ class Monitor(Observer):
         chain: Chain | None,
     ) -> Call | None:
         """Without a module, it is a function that the running module calls."""
-        path = self._paths[id(self._progress.modules[-1][0] if module is None else module)]
+        path = self._paths[id(self._progress.modules[-1].module if module is None else module)]
         label = activation.name if activation else type(module).__name__.lower()
         if module is None:
             name = f"{path}.{RECORDS[label].function}()".lstrip(".")

@@ -122,6 +122,34 @@ def test_inductor_calls_the_operators_in_any_layout():
     close(*((y, torch.autograd.grad(y.sum(), (x, bias))) for y in outputs))
 
 
+@each("recompute", [False, True])
+def test_compiled_autograd_over_our_nodes(recompute):
+    def gradients(rows, slope, is_compiled):
+        torch.manual_seed(0)
+        model = fused_act.convert(
+            nn.Sequential(
+                *(nn.Linear(8, 8), nn.LeakyReLU(slope), nn.Dropout(0.5)),
+                *(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.SiLU()),
+                *(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Softmax(1)),
+            ),
+            recompute=recompute,
+        )
+        output = model(torch.randn(rows, 8))
+        assert output.grad_fn.name() == "FusedSoftmaxBackward"
+        loss = output.square().sum()
+        with torch._dynamo.config.patch(compiled_autograd=is_compiled):
+            torch.compile(lambda: loss.backward(), backend="aot_eager", disable=not is_compiled)()
+        return [each.grad for each in model.parameters()]
+
+    torch._dynamo.reset()
+    counts = torch._dynamo.utils.counters["compiled_autograd"]
+    counts.clear()
+    # A graph is reused, and must not keep the sizes or the settings of its first call.
+    for case in ((16, 0.1), (16, 0.3), (24, 0.3)):
+        close(gradients(*case, True), gradients(*case, False))
+    assert 0 < counts["captures"] < 3
+
+
 @each("name", ["ReLU", "LeakyReLU", "Sigmoid"])
 def test_compiled_autograd_functions(name, x):
     function = getattr(fused_act.autograd, f"{name}Function")

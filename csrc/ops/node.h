@@ -10,6 +10,7 @@
 
 #include <array>
 
+#include "compiled_autograd.h"
 #include "eager.h"
 #include "replay.h"
 
@@ -71,6 +72,7 @@ class RecordedNode : public torch::autograd::Node {
 template <class Operation>
 class BackwardNode final : public RecordedNode {
   using Variables = torch::autograd::variable_list;
+  using Saved = Tensors<Operation::kSaved>;
 
  public:
   explicit BackwardNode(Operation operation) : operation(std::move(operation)) {}
@@ -88,6 +90,35 @@ class BackwardNode final : public RecordedNode {
   std::optional<Replay> replay() const override { return replay_of(operation); }
   std::optional<MaskReplay> mask_replay() const override { return mask_replay_of(operation); }
 
+  void compiled_args(compiled_autograd::dynamo::CompiledNodeArgs& inputs) const override {
+    box_ = compiled_autograd::boxed(operation);
+    inputs.collect(box_);
+    for (const auto& variable : saved) inputs.collect(variable, /*is_output=*/true);
+  }
+
+  Variables apply_with_saved(const Variables& grads,
+                             compiled_autograd::dynamo::SwapSavedVariables& tracer) override {
+    tracer.before(box_);
+    for (auto& variable : saved) tracer.before(variable);
+    const Saved tensors = unpacked();
+    compiled_autograd::dynamo::PackedArgs arguments;
+    arguments.pack(box_);
+    arguments.pack(Variables(tensors.begin(), tensors.end()));
+    const auto backward = [wants = wanted()](const Variables& grads,
+                                             const std::vector<c10::IValue>& packed) {
+      compiled_autograd::dynamo::PackedArgs arguments(packed);
+      const auto box = arguments.unpack<at::Tensor>();
+      Saved tensors;
+      std::copy_n(arguments.unpack<Variables>().begin(), tensors.size(), tensors.begin());
+      return run(compiled_autograd::unboxed<Operation>(box), grads[0], tensors, {wants, {}});
+    };
+    Variables results =
+        compiled_autograd::call(*this, tracer, backward, grads, std::move(arguments).vec());
+    tracer.after(box_);
+    for (auto& variable : saved) tracer.after(variable);
+    return results;
+  }
+
   const Operation operation;
   std::array<torch::autograd::SavedVariable, Operation::kSaved> saved;
 
@@ -95,18 +126,32 @@ class BackwardNode final : public RecordedNode {
   Variables apply(Variables&& grads) override {
     if (!grads[0].defined()) return Variables(Operation::kInputs);
     const std::lock_guard<std::mutex> lock(mutex_);
-    Tensors<Operation::kSaved> tensors;
-    const auto self = getptr();
-    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = saved[i].unpack(self);
-    Request<Operation::kInputs> request;
-    for (size_t i = 0; i < Operation::kInputs; ++i)
-      request.wants[i] = task_should_compute_output(i);
-    request.anchor =
-        next_edge(next_edge(0).is_valid() ? 0 : std::min<size_t>(3, num_outputs() - 1));
-    auto results = operation.backward(grads[0], tensors, request);
+    const size_t anchor = next_edge(0).is_valid() ? 0 : std::min<size_t>(3, num_outputs() - 1);
+    return run(operation, grads[0], unpacked(), {wanted(), next_edge(anchor)});
+  }
+
+  static Variables run(const Operation& operation, const at::Tensor& grad, const Saved& tensors,
+                       const Request<Operation::kInputs>& request) {
+    if (!grad.defined()) return Variables(Operation::kInputs);
+    auto results = operation.backward(grad, tensors, request);
     return Variables(std::make_move_iterator(results.begin()),
                      std::make_move_iterator(results.end()));
   }
+
+  Saved unpacked() {
+    Saved tensors;
+    const auto self = getptr();
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = saved[i].unpack(self);
+    return tensors;
+  }
+
+  std::array<bool, Operation::kInputs> wanted() const {
+    std::array<bool, Operation::kInputs> wants;
+    for (size_t i = 0; i < wants.size(); ++i) wants[i] = task_should_compute_output(i);
+    return wants;
+  }
+
+  mutable at::Tensor box_;
 };
 
 // Nodes are held by std::shared_ptr in torch 2.11, and by c10::intrusive_ptr in newer releases.

@@ -3,11 +3,10 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Unpack
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from ._core import norms, routing
 from ._core.activation import Activation
@@ -62,7 +61,6 @@ __all__ = [
 ]
 
 _KEYWORDS = Fusion.__optional_keys__
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
 _FUSION = """
 The keywords fuse its neighbours, in one pass forward and one backward:
 
@@ -76,7 +74,7 @@ Keyword Args:
 """
 
 
-def _elementwise(function: _Function) -> _Function:
+def _elementwise[Function: Callable[..., Tensor]](function: Function) -> Function:
     """Documents the arguments that all of these share."""
     formula, _, own = (inspect.getdoc(function) or "").partition("\n\nArgs:")
     in_place = "\n    inplace: whether to write the result over the input."

@@ -1,7 +1,7 @@
 """`convert` and `revert`."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -10,10 +10,8 @@ from . import verification
 from .analysis.obstacles import entrances, parents
 from .converted import Conversion, attach, plan, refusals
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def convert(
+def convert[Model: nn.Module](
     model: Model, /, *example_inputs: Any, recompute: bool = True, **example_keywords: Any
 ) -> Model:
     """Fuses the model's activations with their neighbours, in place, and returns the model.
@@ -63,7 +61,7 @@ def plan_all(
     }
 
 
-def revert(model: Model) -> Model:
+def revert[Model: nn.Module](model: Model) -> Model:
     """Undoes `convert`, in place, and returns the model."""
     require_module(model)
     for module in model.modules():

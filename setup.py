@@ -1,4 +1,7 @@
-"""Builds the extension against the installed torch, with the CUDA kernels if nvcc can."""
+"""Builds the extension against the installed torch, with the CUDA kernels if nvcc can.
+
+If it cannot be built at all, the package is installed without it, and keeps the reason.
+"""
 
 import os
 import re
@@ -66,6 +69,7 @@ def extension(toolkit: Path | None) -> Extension:
         "depends": files("*.h", "*.cuh", "*.cpp"),
         "extra_compile_args": {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
         "define_macros": [],
+        "optional": not CUDA_IS_REQUIRED,
     }
     if torch.version.cuda is not None:  # Triton's dropout needs torch's CUDA generator too.
         options["define_macros"].append(("FA_TORCH_HAS_CUDA", None))
@@ -84,32 +88,48 @@ def extension(toolkit: Path | None) -> Extension:
 
 
 class BuildAndStamp(cpp_extension.BuildExtension):
-    """Records the torch version beside the binary, for fused_act._core.extension to check."""
+    """Records the torch version or the failure, for fused_act._core.extension to read."""
 
     def finalize_options(self) -> None:
         super().finalize_options()
         self.force = True  # ninja decides what is stale.
         self.build_temp = f"{self.build_temp}-torch{torch.__version__}"
 
+    def build_extension(self, built: Extension) -> None:
+        super().build_extension(built)
+        self.failure = None  # setuptools swallows some errors of an optional extension.
+
     def build_extensions(self) -> None:
         (built,) = self.extensions
+        self.failure = "compiling or linking failed"
         try:
             super().build_extensions()
         except Exception as error:  # torch, ninja and setuptools each raise their own kinds.
-            if CUDA_IS_REQUIRED or ("FA_WITH_CUDA", None) not in built.define_macros:
+            if CUDA_IS_REQUIRED:
                 raise
+            self.failure = str(error).strip().partition("\n")[0]
+        if self.failure is not None and ("FA_WITH_CUDA", None) in built.define_macros:
             print(
                 f"fused_act: the toolkit in {cpp_extension.CUDA_HOME} could not build the CUDA "
-                f"kernels ({error}). Building without them; Triton will serve the GPU.",
+                f"kernels ({self.failure}). Building without them; Triton will serve the GPU.",
                 file=sys.stderr,
             )
             vars(built).update(vars(extension(None)))
-            super().build_extensions()
+            self.build_extensions()
 
     def run(self) -> None:
         super().run()
         binary = Path(self.get_ext_fullpath("fused_act._C"))
-        binary.with_name("_C.torch_version").write_text(torch.__version__)
+        stamp, failure = binary.with_name("_C.torch_version"), binary.with_name("_C.failure")
+        binary.parent.mkdir(parents=True, exist_ok=True)
+        if self.failure is None:
+            stamp.write_text(torch.__version__)
+            failure.unlink(missing_ok=True)
+            return
+        failure.write_text(f"{cpp_extension.get_cxx_compiler()} could not build it: {self.failure}")
+        print(f"fused_act: no extension, as {failure.read_text()}", file=sys.stderr)
+        for stale in (stamp, binary):
+            stale.unlink(missing_ok=True)
 
 
 os.environ.setdefault("MAX_JOBS", str(os.cpu_count()))

@@ -59,3 +59,35 @@ def test_a_toolkit_that_cannot_build_the_kernels_is_left_out(tmp_path):
 def test_unless_the_kernels_were_demanded(tmp_path):
     assert build(tmp_path, FUSED_ACT_CUDA="1").returncode != 0
     assert not list(tmp_path.glob("lib/fused_act/_C*"))
+
+
+WITHOUT_THE_EXTENSION = """
+import torch, fused_act
+from fused_act._core.timing import kept_bytes
+
+layers = [each for _ in range(4) for each in (torch.nn.Linear(256, 256), torch.nn.GELU())]
+model, x = torch.nn.Sequential(*layers), torch.randn(1024, 256)
+before = kept_bytes(lambda: model(x).sum(), x.device)
+fused_act.convert(model)
+assert kept_bytes(lambda: model(x).sum(), x.device) < 0.6 * before
+with fused_act.monitor(model) as health:
+    fused_act.functional.relu(model(x)).sum().backward()
+assert len(health.report().layers) == 4
+"""
+
+
+@pytest.mark.parametrize("compiler", ["no-such-c++", "false"])
+def test_without_a_compiler_the_package_still_serves(tmp_path, compiler):
+    environment = os.environ | {"CC": compiler, "CXX": compiler, "FUSED_ACT_CUDA": "0"}
+    environment["PYTHONPATH"] = str(tmp_path)
+    build = ["setup.py", "build", "--build-lib", tmp_path, "--build-temp", tmp_path / "temp"]
+    subprocess.run([sys.executable, *build], cwd=ROOT, env=environment, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", WITHOUT_THE_EXTENSION],
+        env=environment,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count(f"unavailable: {compiler} could not build it") == 1

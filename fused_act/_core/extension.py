@@ -16,7 +16,8 @@ def _load() -> tuple[Any, str]:
     # Checked before importing: a binary built for another torch may load, and then crash.
     stamp = Path(__file__).parent.with_name("_C.torch_version")
     if not stamp.exists():
-        return None, "it has not been built"
+        failure = stamp.with_suffix(".failure")
+        return None, failure.read_text() if failure.exists() else "it has not been built"
     if (built_for := stamp.read_text()) != str(torch.__version__):
         return None, f"it was built for torch {built_for}, and this is torch {torch.__version__}"
     try:
@@ -34,8 +35,8 @@ if native:
     native.KERNEL_IDS.update({name: (position, name) for name, position in KERNEL_IDS.items()})
 
 problem = _cause and (
-    f"fused_act's extension is unavailable: {_cause}. Rebuild it from the fused_act checkout with "
-    "`pip install --force-reinstall --no-deps --no-cache-dir .`"
+    f"fused_act's extension is unavailable: {_cause}. With GCC or Clang and OpenMP installed, "
+    "rebuild it from the fused_act checkout with `pip install --force-reinstall --no-deps --no-cache-dir .`"
 )
 
 
@@ -50,5 +51,7 @@ def saves_operands(activation: Activation, gated: bool, goes_on: bool) -> bool:
 @functools.cache
 def warn_once() -> None:
     warnings.warn(
-        f"{problem}. Until then, calls use plain torch ops.", RuntimeWarning, stacklevel=2
+        f"{problem}. Until then, calls use plain torch ops, and `convert` still saves memory.",
+        RuntimeWarning,
+        stacklevel=2,
     )

@@ -16,6 +16,7 @@ from support.table import each, keep_of, needs_torchscript
 from torch import nn
 
 import fused_act
+from fused_act.conversion import converted
 
 
 class Net(nn.Module):
@@ -113,6 +114,17 @@ def test_a_copy_is_converted_and_independent(pair, x, duplicate):
     assert fusions(fused_act.revert(twin), x) == []
     assert type(twin.act) is nn.LeakyReLU
     assert fusions(model, x) == FUSED
+
+
+def test_weights_only_loading_with_the_documented_allow_list(tmp_path):
+    layers = nn.Linear(4, 4), nn.ReLU(), fused_act.nn.BatchNormAct(4)
+    model, x = fused_act.convert(nn.Sequential(*layers)), torch.randn(8, 4)
+    torch.save(model, tmp_path / "model.pt")
+    classes = [nn.Sequential, *map(type, layers), nn.BatchNorm2d, dict]
+    with torch.serialization.safe_globals([converted.load, converted.rebuild, *classes]):
+        twin = torch.load(tmp_path / "model.pt", weights_only=True)
+    assert torch.equal(twin(x), model(x))
+    assert fusions(twin, x) == fusions(model, x) == ["bias relu"]
 
 
 def test_a_shallow_copy_reads_its_own_attributes(pair, x):

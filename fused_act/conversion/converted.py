@@ -279,14 +279,17 @@ def rebuild(kind: type, stored: _Stored, *arguments: Any) -> nn.Module:
     if stored.generated is not None:
         return copyreg.__newobj__(stored.generated, *arguments)  # type: ignore[attr-defined]
 
-    def convert_once_whole(module: nn.Module, state: Any) -> None:
-        object.__setattr__(module, "__class__", kind)
+    module = copyreg.__newobj__(kind, *arguments)  # type: ignore[attr-defined]
+
+    def convert_once_whole(state: Any) -> None:
+        del vars(module)["__setstate__"]
         module.__setstate__(state)
         _restore_format_1(module, stored.swapped)
         attach(module, plan(module, stored.refused)._replace(recomputes=stored.recomputes))
 
-    loading = _subclass(Conversion(kind, ()), {"__setstate__": convert_once_whole})
-    return copyreg.__newobj__(loading, *arguments)  # type: ignore[attr-defined]
+    # On the instance, since `weights_only` loading fills only objects of the listed classes.
+    vars(module)["__setstate__"] = convert_once_whole
+    return module
 
 
 class FusedMethod:

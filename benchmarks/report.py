@@ -1,4 +1,4 @@
-"""Writes the tables and the chart of the manual from results/. Each goes between its markers."""
+"""Writes the tables and charts of the manual from results/. A table goes between its markers."""
 
 import math
 import re
@@ -9,21 +9,11 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import charts
 import results
-from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 Row = dict[str, Any]
-
-CHARTED = {
-    "relu": "ReLU",
-    "sigmoid": "sigmoid",
-    "gelu": "GELU",
-    "tanh": "tanh",
-    "bias_leaky_relu_gain": "bias + Leaky ReLU + gain",
-    "gated_tanh": "tanh * sigmoid",
-    "bias_relu_dropout": "bias + ReLU + dropout",
-}
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
@@ -159,6 +149,10 @@ MEASURES = {
 }
 
 
+COSTS = {"kept_bytes": "kept for backward", "peak_bytes": "peak memory", "seconds": "step time"}
+PRECISIONS = {"models": "fp32", "autocast": "bf16 autocast"}
+
+
 def mean_change(rows: list[Row], key: str, kind: str) -> str:
     return f"{statistics.geometric_mean(r[key][kind] / r[key]['eager'] for r in rows) - 1:+.0%}"
 
@@ -192,62 +186,43 @@ def models(rows: list[Row]) -> str:
 
 def peers(rows: list[Row]) -> str:
     """Geometric means against eager."""
-    keys = ("kept_bytes", "peak_bytes", "seconds")
     kinds = list(rows[0]["seconds"])[1:]
-    lines = ([kind, *(mean_change(rows, key, kind) for key in keys)] for kind in kinds)
-    return table(("", "kept", "peak", "step"), lines)
+    lines = ([kind, *(mean_change(rows, key, kind) for key in COSTS)] for kind in kinds)
+    return table(("", *COSTS.values()), lines)
+
+
+def headline(rows: list[Row]) -> str:
+    def line(section: str, precision: str, kind: str, call: str) -> tuple[str, ...]:
+        members = [row for row in rows if row["section"] == section]
+        return f"`{call}`", precision, *(mean_change(members, key, kind) for key in COSTS)
+
+    calls = {"converted": "convert(model)", "recompute=False": "convert(model, recompute=False)"}
+    lines = (line(*each, *call) for call in calls.items() for each in PRECISIONS.items())
+    return table(("", "precision", *COSTS.values()), lines)
 
 
 def machine(stored: dict[str, Any]) -> str:
-    runs: dict[str, list[str]] = {}
-    for section, commit in stored["commits"].items():
-        run = f"commit {commit} on {stored['instruction_sets'][section]}"
-        runs.setdefault(run, []).append(section)
-    usual, *others = sorted(runs, key=lambda run: -len(runs[run]))
-    exceptions = "".join(f" For {', '.join(runs[run])}: {run}." for run in others)
-    versions = f"torch {stored['torch']}, Python {stored['python']}"
-    return f"{stored['hardware']}; {versions}; {usual}.{exceptions}"
+    runs: dict[tuple[str, ...], list[str]] = {}
+    for section, run in stored["runs"].items():
+        runs.setdefault(tuple(run.values()), []).append(section)
+    lines = ((", ".join(sections), *run) for run, sections in runs.items())
+    header = ("sections", "commit", "instructions", "torch", "Python")
+    return f"{stored['hardware']}.\n\n{table(header, lines)}"
 
 
 def render(stored: dict[str, Any], name: str) -> str:
-    sections = {"means": ["wide"], "worst": ["wide"]}
+    sections = {"means": ["wide"], "worst": ["wide"], "headline": list(PRECISIONS)}
     sections["variations"] = ["variations", "avx2", "portable"]
-    wanted = stored["commits"] if name == "machine" else sections.get(name, [name])
+    wanted = stored["runs"] if name == "machine" else sections.get(name, [name])
     rows = [row for section in wanted for row in stored["rows"] if row["section"] == section]
     if not rows:
         return "Not measured."
     if name == "machine":
         return machine(stored)
     formats = {"means": means, "worst": worst, "compiled": compiled, "scaling": scaling}
-    formats["peers"] = peers
+    formats |= {"peers": peers, "headline": headline}
     formats["interfaces"] = partial(grid, line_of=lambda row: f"{row['pattern']}, {shape(row)}")
     return formats.get(name, models if "model" in rows[0] else grid)(rows)
-
-
-def draw_chart(stored: dict[str, Any]) -> None:
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    rows = {
-        (row["pattern"], shape(row)): row for row in stored["rows"] if row["section"] == "targets"
-    }
-    for offset, size, label, colour in (
-        (-0.2, "1024x1024", "4 MiB", "#9db8d9"),
-        (0.2, "4096x4096", "64 MiB", "#3b6ea5"),
-    ):
-        ratios = [rows[name, size]["against_eager"] for name in CHARTED]
-        bars = axes.barh(
-            [i + offset for i in range(len(ratios))], ratios, 0.4, color=colour, label=label
-        )
-        axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
-    axes.axvline(1, color="#555555", linewidth=0.8)
-    axes.set_yticks(range(len(CHARTED)), list(CHARTED.values()))
-    axes.invert_yaxis()
-    axes.set_xlabel(
-        f"speed against eager PyTorch, forward + backward, fp32 ({stored['hardware']})", fontsize=9
-    )
-    axes.legend(frameon=False, title="tensor size")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(ROOT / "docs" / "images" / "speed.png", dpi=110)
 
 
 def filled(text: str) -> str:
@@ -260,4 +235,5 @@ def filled(text: str) -> str:
 if __name__ == "__main__":
     for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
         page.write_text(filled(page.read_text()))
-    draw_chart(results.load("cpu"))
+    for name, draw in (("models", charts.whole_models), ("speed", charts.operations)):
+        draw(results.load("cpu")).savefig(ROOT / "docs" / "images" / f"{name}.png", dpi=110)

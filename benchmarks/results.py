@@ -19,7 +19,7 @@ FOLDER = Path(os.environ.get("RESULTS") or ROOT / "benchmarks" / "results")
 
 def load(device: str) -> dict[str, Any]:
     path = FOLDER / f"{device}.json"
-    return json.loads(path.read_text()) if path.exists() else {"commits": {}, "rows": []}
+    return json.loads(path.read_text()) if path.exists() else {"runs": {}, "rows": []}
 
 
 @functools.cache
@@ -37,13 +37,11 @@ def commit() -> str:
 def store(device: str, rows: list[dict[str, Any]]) -> None:
     """Replaces the sections that `rows` belong to. An interrupt leaves the file whole."""
     results = load(device)
-    commits = {row["section"]: commit() for row in rows}
-    others = [row for row in results["rows"] if row["section"] not in commits]
+    # Sections may be measured on different processors and releases, so each keeps its own.
+    here = machine(torch.device(device))
+    run = {"commit": commit(), **{key: here[key] for key in ("instruction_set", "torch", "python")}}
+    runs = {row["section"]: run for row in rows}
+    others = [row for row in results["rows"] if row["section"] not in runs]
     unfinished = FOLDER / f"{device}.json.part"
-    # Sections may be measured on different processors, so each keeps its own instruction set.
-    sets = dict.fromkeys(results["commits"], results.get("instruction_set"))
-    sets |= results.get("instruction_sets", {})
-    sets |= dict.fromkeys(commits, machine(torch.device(device))["instruction_set"])
-    commits = {**results["commits"], **commits}
-    write_results(unfinished, device, [*others, *rows], commits=commits, instruction_sets=sets)
+    write_results(unfinished, device, [*others, *rows], runs=results["runs"] | runs)
     unfinished.replace(FOLDER / f"{device}.json")

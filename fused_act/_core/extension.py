@@ -36,7 +36,8 @@ if native:
 
 problem = _cause and (
     f"fused_act's extension is unavailable: {_cause}. With GCC or Clang and OpenMP installed, "
-    "rebuild it from the fused_act checkout with `pip install --force-reinstall --no-deps --no-cache-dir .`"
+    "rebuild it from the fused_act checkout with "
+    "`pip install --force-reinstall --no-deps --no-cache-dir .`"
 )
 
 

@@ -1,8 +1,10 @@
 """Sends a norm with its activation to the kernels or to the reference, as `routing` does."""
 
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -82,6 +84,12 @@ def _runs_apart(activation: Activation, input: Tensor) -> bool:
     return RECORDS[activation.name].autocast == "fp32" and autocast_widens(input)
 
 
+def has_small_gpu_planes(input: Tensor) -> bool:
+    """Those leave the GPU's group norm a partial sum for every element."""
+    is_planar = type(input) is Tensor and input.is_cuda and input.is_contiguous()
+    return is_planar and math.prod(input.shape[2:]) < 256
+
+
 def group_norm_act(
     activation: Activation,
     input: Tensor,
@@ -92,12 +100,12 @@ def group_norm_act(
 ) -> Tensor:
     if autocast_widens(input):
         input, weight, bias = map(widened_by_autocast, (input, weight, bias))  # type: ignore[arg-type]
-    if _runs_apart(activation, input):
-        return activate(
-            activation, group_norm_act(NAMED["identity"], input, groups, weight, bias, eps)
-        )
     settings, is_eager = (groups, weight, bias, eps), False
+    if _runs_apart(activation, input):
+        return activate(activation, group_norm_act(NAMED["identity"], input, *settings))
     if native is not None and not is_dynamo_compiling():
+        if choice.backend == AUTO and has_small_gpu_planes(input):
+            return activate(activation, F.group_norm(input, *settings))
         output = native.group_norm_act(choice.backend, activation, input, *settings)
         if output is not None:
             return output

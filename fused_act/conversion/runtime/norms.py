@@ -9,10 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._core.activation import Activation
-from ..._core.norms import batch_norm_act, group_norm_act, run_batch_norm
-
-# Smaller planes leave the GPU's kernels a partial sum for every element.
-_SMALLEST_GPU_PLANE = 256
+from ..._core.norms import batch_norm_act, group_norm_act, has_small_gpu_planes, run_batch_norm
 
 
 class ModuleBatchNorm(NamedTuple):
@@ -62,7 +59,7 @@ class FunctionGroupNorm(NamedTuple):
 
     def takes(self, x: Tensor) -> bool:
         """On a GPU, torch's result is contiguous whatever the input's layout."""
-        return x.is_cpu or (x.is_contiguous() and math.prod(x.shape[2:]) >= _SMALLEST_GPU_PLANE)
+        return x.is_cpu or (x.is_contiguous() and not has_small_gpu_planes(x))
 
     def alone(self, x: Tensor) -> Tensor:
         return F.group_norm(x, *self)
@@ -84,7 +81,7 @@ class InstanceNorm(NamedTuple):
         is_usual = x.dim() == self.dimensions and x.size(1) == self.module.num_features
         if not (is_usual and x.is_contiguous()):
             return False
-        return math.prod(x.shape[2:]) >= (2 if x.is_cpu else _SMALLEST_GPU_PLANE)
+        return math.prod(x.shape[2:]) > 1 and not has_small_gpu_planes(x)
 
     def alone(self, x: Tensor) -> Tensor:
         return self.module.forward(x)

@@ -80,12 +80,11 @@ def places(tile: tl.tuple, inner: tl.tuple, pieces: tl.tensor, BY_PLANE: tl.cons
         plane_end, tile_end = plane_start + inner[0].to(plane.dtype), tile_column + tile_columns
         piece = tile_column // tile_columns - plane_start // tile_columns
         place = (row_tile.to(tl.int64) * quotient(width, inner) + plane) * pieces
-        return (
-            tl.where(is_first, tile_column, plane_end),
-            place + tl.where(is_first, piece, pieces),
-            is_first | (plane_end < tl.minimum(tile_end, width)),
-            is_first & (plane_end <= tile_end) & (piece + 1 < pieces),
-        )
+        column, slot = tl.where(is_first, tile_column, plane_end), tl.where(is_first, piece, pieces)
+        # Triton's interpreter cannot combine a scalar condition with a vector's.
+        ends_here = tl.broadcast_to(plane_end, (2,)) <= tile_end
+        is_written = is_first | (column < tl.minimum(tile_end, width))
+        return column, place + slot, is_written, ends_here & (slot + 1 < pieces)
     else:
         column = tile_column + tl.arange(0, COLUMNS)
         return column, row_tile.to(tl.int64) * width + column, column < width, False

@@ -105,7 +105,7 @@ def _forward(
     if FROM_MASKS & FEATURES and SHAPE == RECTIFIED:
         passed = active
     if WITH_POSITIVE & FEATURES:
-        strip.store_mask(io, POSITIVE, active)
+        strip.store_mask(io, POSITIVE, strip.packed(active))
     if WITH_GAIN & FEATURES:
         y *= gain
     if WITH_GATE & FEATURES:
@@ -120,9 +120,11 @@ def _forward(
         else:
             kept = strip.draw_kept(io, dropout[0], dropout[1])
         y = tl.where(kept, y * keep_scale, 0.0)
-        passed &= kept
     if WITH_PASSED & FEATURES:
-        strip.store_mask(io, PASSED, passed)
+        byte = strip.packed(passed)
+        if WITH_DROPOUT & FEATURES:
+            byte &= strip.packed(kept)
+        strip.store_mask(io, PASSED, byte)
     if WITH_SKIP & FEATURES:
         y += strip.load(io, SKIP)
     strip.store(io, OUTPUT, y)

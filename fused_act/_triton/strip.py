@@ -177,14 +177,31 @@ def load_mask(io: tl.tuple, MASK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_mask(io: tl.tuple, MASK: tl.constexpr, bits: tl.tensor) -> None:
+def _with_bits(
+    byte: tl.tensor, bits: tl.tensor, FIRST: tl.constexpr, APART: tl.constexpr
+) -> tl.tensor:
+    """One predicated instruction for each lane. A sum would select, and then add as a tree."""
+    if bits.shape[1] == 1:
+        return tl.where(bits, byte | (1 << FIRST), byte)
+    else:
+        even, odd = tl.split(tl.reshape(bits, (bits.shape[0], bits.shape[1] // 2, 2)))
+        return _with_bits(_with_bits(byte, even, FIRST, 2 * APART), odd, FIRST + APART, 2 * APART)
+
+
+@triton.jit
+def packed(bits: tl.tensor) -> tl.tensor:
+    """Each thread's lanes as one number, which frees their predicate registers."""
+    return _with_bits(tl.zeros((bits.shape[0], 1), tl.int32), bits, 0, 1)
+
+
+@triton.jit
+def store_mask(io: tl.tuple, MASK: tl.constexpr, byte: tl.tensor) -> None:
     strip, step, _fetched = io
-    byte = tl.sum(tl.where(bits, 1 << strip.lane, 0), 1, keep_dims=True)
     writes = step < strip.thread_steps
-    sharers: tl.constexpr = 8 // bits.shape[1]
+    sharers: tl.constexpr = 8 // strip.lane.shape[1]
     if sharers > 1:
         parts = tl.reshape(
-            byte << (strip.first & 7).to(tl.int32), (bits.shape[0] // sharers, sharers)
+            byte << (strip.first & 7).to(tl.int32), (byte.shape[0] // sharers, sharers)
         )
         whole = tl.broadcast_to(tl.sum(parts, 1, keep_dims=True), parts.shape)
         byte = tl.reshape(whole, byte.shape)
@@ -222,4 +239,6 @@ def draw_kept(io: tl.tuple, seed: tl.tensor, drop_below: tl.tensor) -> tl.tensor
         w2 = (product0 >> 32).to(tl.uint32) ^ w3 ^ _round_key(1, 0xBB67AE85, i)
         w1, w3 = product1.to(tl.uint32), product0.to(tl.uint32)
     word = tl.where(bit < 4, tl.where(bit < 2, w0, w1), tl.where(bit < 6, w2, w3))
-    return tl.where((bit & 1) == 0, word & 0xFFFF, word >> 16).to(tl.int32) >= drop_below
+    # A high half is compared where it lies.
+    kept = tl.where((bit & 1) == 0, word << 16, word) >= drop_below.to(tl.uint32) << 16
+    return kept & (tl.broadcast_to(drop_below, kept.shape) <= 0xFFFF)

@@ -102,11 +102,13 @@ def test_only_a_parameter_needs_its_gradient(target, form):
 
 @pytest.mark.kernels
 def test_snake_keeps_its_phase_far_out(target):
-    x, one = torch.tensor([[1e3], [-3e4], [1e5 + 0.5], [1e30]]), torch.ones(1)
-    y, grad, _ = with_grads(ours.snake, [x, one], torch.ones(4, 1))
+    reach = 5 if target.name == "portable" else 7  # x86's baseline has no fused multiply-add.
+    x = torch.logspace(3, reach, 500)[:, None] * torch.tensor([1, -1])
+    x, one = torch.cat((x, torch.full((1, 2), 1e30))), torch.ones(1)
+    y, grad, _ = with_grads(ours.snake, [x, one], torch.ones_like(x))
     torch.testing.assert_close(y, snake(x.double(), one.double()).float())
     torch.testing.assert_close(
-        grad[:3], 1 + torch.sin(2 * x[:3].double()).float(), rtol=0, atol=1e-5
+        grad[:-1], 1 + torch.sin(2 * x[:-1].double()).float(), rtol=0, atol=1e-5
     )
 
 

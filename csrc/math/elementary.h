@@ -186,12 +186,17 @@ struct Math : Lanes {
     return reduce<kHeadroom>(at_least(x, constant(-(kExponentBias + kHeadroom) / kLog2E)));
   }
 
-  // Within about pi / 2 of 0. The limits only matter once x is too coarse to have a phase.
+  // Within about pi / 2 of 0. As 1 / pi is rounded, n may be one off for a large x, which a second
+  // step mends. The limits only matter once x is too coarse to have a phase.
   static FA_INLINE V modulo_pi(V x) {
-    const V n = fma(x, constant(1 / kPi), constant(kRounder)) - kRounder;
+    const V n = half_turns(x);
     const V high = fma(n, constant(-Format<S>::kPiHigh), x);
     const V u = fma(n, constant(-Format<S>::kPiLow), fma(n, constant(-Format<S>::kPiMiddle), high));
-    return at_most(at_least(u, constant(-1.6)), constant(1.6));
+    return at_most(at_least(fma(half_turns(u), constant(-kPi), u), constant(-1.6)), constant(1.6));
+  }
+
+  static FA_INLINE V half_turns(V x) {
+    return fma(x, constant(1 / kPi), constant(kRounder)) - kRounder;
   }
 
   static FA_INLINE V small_sin(V u) {

@@ -218,6 +218,7 @@ def sines(x: tl.tensor) -> tl.tuple:
     u = tl.fma(n, constant(x, -3.141592502593994 if wide else -3.140625), x)
     u = tl.fma(n, constant(x, -1.5099578831723193e-7 if wide else -9.67502593994140625e-4), u)
     u = tl.fma(n, constant(x, -1.0780605716316238e-14 if wide else -1.5099579909783764e-7), u)
+    u = tl.fma(_nearest_power(u, 1 / PI, 0)[0], constant(x, -PI), u)  # n may be one off.
     u = at_most(at_least(u, -1.625), 1.625)
     s = _small_sin(u)
     return s * s, s * _small_sin(constant(x, PI / 2) - tl.abs(u)) * 2

@@ -15,7 +15,7 @@
 namespace fused_act {
 
 // `with torch.device(...)` and `set_default_device` are modes too, but only affect factories.
-// The monitor's is told of our calls.
+// Our own only look on.
 inline bool is_watched_by_a_mode() {
   using Modes = at::impl::PythonTorchFunctionTLS;
   if (!at::impl::torch_function_mode_enabled()) return false;
@@ -23,7 +23,7 @@ inline bool is_watched_by_a_mode() {
       py::object(py::module_::import("torch.utils._device").attr("DeviceContext")).release();
   for (int64_t i = 0; i < Modes::stack_len(); ++i) {
     PyObject* mode = Modes::get_stack_at(i)->ptr(getPyInterpreter());
-    if (!py::type::handle_of(mode).is(device_mode) && !py::hasattr(mode, "fused_act_monitor"))
+    if (!py::type::handle_of(mode).is(device_mode) && !py::hasattr(mode, "fused_act_onlooker"))
       return true;
   }
   return false;

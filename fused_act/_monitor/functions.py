@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._core.activation import Activation
@@ -13,11 +13,10 @@ from ..conversion.operations import FUNCTIONS, Role, read_step
 _ACTIVATIONS = frozenset(
     callee for callee, operation in FUNCTIONS.items() if operation.role is Role.ACTIVATION
 )
-_WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
 class FunctionWatcher(TorchFunctionMode):
-    fused_act_monitor = True
+    fused_act_onlooker = True
     """The extension looks for this, and then runs its kernels as if there were no mode."""
 
     def __init__(self, report: Callable[[Activation, Any, Tensor], None]) -> None:
@@ -35,12 +34,3 @@ class FunctionWatcher(TorchFunctionMode):
         if step is not None and type(output) is Tensor:
             self._report(step[0], args, output)
         return output
-
-
-def is_disturbed_by_a_mode(module: nn.Module) -> bool:
-    """A compiled module would be compiled again, and torch's inference kernels would not run."""
-    if type(module).__name__ == "OptimizedModule":
-        return True
-    if module.training or not isinstance(module, _WITH_FAST_PATHS):
-        return False
-    return not (torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()))

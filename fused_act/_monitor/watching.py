@@ -15,12 +15,13 @@ from .. import stylegan
 from .._core import internals
 from .._core.activation import Activation
 from .._core.chain import Chain
+from .._core.hooks import is_disturbed_by_a_mode
 from .._core.observers import Observer
 from .._core.records import RECORDS
 from .._core.spellings import of_module, resolve
 from ..conversion.operations import ANCHORS, operation_of
 from . import fused
-from .functions import FunctionWatcher, is_disturbed_by_a_mode
+from .functions import FunctionWatcher
 from .plot import plot
 from .progress import CHANNELS_FIRST, FEATURES_LAST, Progress, Running
 from .recording import Call, Recorder

@@ -3,6 +3,7 @@
 scope       puts a saved-tensor hook around a model's forward, in the calls where that pays
 packing     is that hook: it decides which tensors to drop, and checks each kind of recipe once
 recipes     reads a recipe from the autograd graph, by the `rules` for each kind of node
+exposure    notices `.data` and NumPy views, after which every call is checked
 compaction  narrows masks and indices, which have no history
 values      are what autograd holds: a kept tensor, or a recipe over other values
 

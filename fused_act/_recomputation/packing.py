@@ -32,6 +32,10 @@ class Checks:
     passed: set[tuple[int, Hashable]] = field(default_factory=set)
     """By the tensor's position among those that a call saves, and the kind of recipe."""
     failed: set[Hashable] = field(default_factory=set)
+    is_watched: bool = False
+    """Whether a whole call has run under an `ExposureWatcher`."""
+    is_exposed: bool = False
+    """Then no comparison holds for the next call."""
     fruitless: dict[int, tuple[str, int]] = field(default_factory=dict)
     """By position, the node and the size of each tensor for which there was no recipe."""
     saved_tensors: int = 0

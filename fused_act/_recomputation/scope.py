@@ -14,6 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core import internals
+from .._core.hooks import is_disturbed_by_a_mode
+from .exposure import ExposureWatcher
 from .packing import Checks, Packer, unpack
 
 # The hook costs the host some microseconds for every saved tensor. A call has to spare this many
@@ -49,6 +51,7 @@ class _Experience:
         )
         if not hooks <= self.hooks:
             self.checks.passed.clear()
+            self.checks.is_watched = False
         self.hooks = hooks
 
 
@@ -88,7 +91,12 @@ def _scope_for(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> "_Scope 
         experience.idle_calls -= 1
         return None
     experience.notice_new_hooks(module)
-    return _Scope(experience, size)
+    if experience.checks.is_exposed:
+        experience.checks.passed.clear()
+    watches = not (
+        experience.checks.is_watched or any(map(is_disturbed_by_a_mode, module.modules()))
+    )
+    return _Scope(experience, size, watches)
 
 
 def _is_traced() -> bool:
@@ -101,23 +109,29 @@ def _is_traced() -> bool:
 
 
 class _Scope:
-    def __init__(self, experience: _Experience, size: int) -> None:
+    def __init__(self, experience: _Experience, size: int, watches: bool) -> None:
         self._experience, self._size = experience, size
+        self._watcher = ExposureWatcher(experience.checks) if watches else None
         self._packer = Packer(experience.checks)
 
     def open(self) -> None:
         _way_for_transforms.join(self)
         internals.push_saved_tensor_hooks(self._packer.pack, unpack)
+        if self._watcher:
+            self._watcher.__enter__()
 
     def finish(self) -> None:
         packer, experience = self._packer, self._experience
         packer.finish()
+        experience.checks.is_watched = True
         fewest = FEWEST_SPARED_BYTES * (ACCELERATOR_FACTOR if packer.on_accelerator else 1)
         if packer.spared_bytes < fewest * packer.saved_tensors:
             experience.idle_up_to, experience.idle_calls = self._size, _IDLE_CALLS
 
     def close(self) -> None:
         """Also after an `open` that was interrupted."""
+        if self._watcher:
+            internals.remove_function_mode(self._watcher)
         if _our_hooks() is not None:
             internals.pop_saved_tensor_hooks()
         self._packer.forget()

@@ -11,6 +11,7 @@ from support import interpreter, targets
 
 from fused_act._recomputation import packing, scope
 from fused_act.conversion.analysis import sites
+from fused_act.conversion.runtime import norms
 
 interpreter.patch_once_for_each_launch()
 
@@ -68,5 +69,7 @@ def seeded():
 def small_tensors_count(request, monkeypatch):
     if not request.node.get_closest_marker("default_sizes"):
         monkeypatch.setattr(sites, "FEWEST_ELEMENTS", 0)
+        monkeypatch.setattr(norms, "FEWEST_IN_A_CHANNEL", 0)
+        monkeypatch.setattr(norms, "FEWEST_IN_A_PLANE", 0)
         monkeypatch.setattr(packing, "FEWEST_ELEMENTS", 16)
         monkeypatch.setattr(scope, "FEWEST_SPARED_BYTES", 0)

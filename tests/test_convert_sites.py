@@ -97,15 +97,10 @@ def gated_tanh(self, x, y):
     return gate * filtered - self.fc(x).tanh() * self.other(y).sigmoid()
 
 
-@fuses("bias leaky_relu gain clamp")
+@fuses("bias leaky_relu gain")
 def gain_and_clamp(self, x, y):
     x = F.leaky_relu(x + self.bias, 0.2) * math.sqrt(2)
     return x.clamp(-self.scale, self.scale)
-
-
-@fuses("relu")
-def a_clamp_that_is_not_symmetric(self, x, y):
-    return torch.clamp(F.relu(x), 0.1, 0.5)
 
 
 @fuses("bias tanh", "bias relu")

@@ -278,6 +278,48 @@ def test_a_write_through_data_after_another_node_has_saved_the_tensor():
     assert not is_dropped(function, batch())
 
 
+@each(
+    "clip",
+    [lambda y: y.data.clamp_(max=9), lambda y: (array := y.detach().numpy()).clip(None, 9, array)],
+)
+def test_a_hidden_write_that_at_first_changes_nothing(clip):
+    def function(layer, x):
+        clip(y := F.silu(x))
+        return layer(y)
+
+    pair = twins(Calls(function, nn.Linear(32, 32)))
+    for scale in (1, 20):
+        assert_exact(pair, batch() * scale)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.other, self.last = (nn.Linear(256, 256) for _ in range(3))
+        self.norm = nn.BatchNorm1d(256)
+
+    def forward(self, x):
+        return self.last(torch.tanh(self.norm(self.first(x)) + self.other(x)))
+
+
+@pytest.mark.default_sizes
+@each(
+    "build, rows",
+    [
+        (lambda: nn.Sequential(nn.Linear(256, 256), nn.GroupNorm(8, 256), nn.ReLU()), 1024),
+        (lambda: nn.Sequential(nn.Linear(256, 16384), nn.BatchNorm1d(16384), nn.ReLU()), 4),
+        (lambda: nn.Sequential(nn.Linear(256, 256), nn.ELU(inplace=True)), 1024),
+        (Branches, 1024),
+    ],
+)
+def test_fusion_alone_keeps_at_most_a_mask_more_than_torch(build, rows):
+    model, x = build(), torch.randn(rows, 256)
+    eager = kept_bytes(lambda: model(x), x.device)
+    fused_act.convert(model, recompute=False)
+    mask = model(x).numel() // 8
+    assert kept_bytes(lambda: model(x), x.device) <= eager + mask
+
+
 def test_a_hook_that_begins_to_write_through_data():
     pair = twins(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32)))
     assert_exact(pair, x := batch())

@@ -23,7 +23,7 @@ def along_lines(form: int, input: Tensor, dim: int | None, dtype: torch.dtype | 
         wanted = torch.float32 if dtype is None and autocast_widens(input) else dtype
         # The kernels widen as they read, where a cast would double the bytes moved.
         widens = wanted is torch.float32 and input.dtype in reference.NARROW_DTYPES
-        cast = input if wanted is None or widens else input.to(wanted)
+        cast = input if wanted is None or widens else input.to(dtype=wanted)
         output = native.softmax(choice.backend, form, cast, dim, widens)
         if output is not None and output is not NotImplemented:
             return output

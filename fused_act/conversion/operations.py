@@ -34,7 +34,6 @@ class Role(enum.Enum):
     ACTIVATION = "activation"
     SQUARE = "square"
     MULTIPLY = "gate or gain"
-    CLAMP = "clamp"
     DROPOUT = "dropout"
     SKIP = "an addition after dropout"
     IDLE = "a step that returns its input"
@@ -112,8 +111,6 @@ def _functions() -> dict[Any, Operation]:
     operand(Role.MULTIPLY, "mul")
     operand(Role.SQUARE, "pow")
     add(Role.SQUARE, "square", lambda: (2, False))
-    for name in ("clamp", "clip"):
-        add(Role.CLAMP, name, lambda min, max: ((min, max), False))
 
     for name, role, read in (
         ("dropout", Role.DROPOUT, read_dropout),

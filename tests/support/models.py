@@ -55,7 +55,6 @@ def fused_calls():
             after = {
                 "sigmoid_gate" if self.sigmoid_gate else "gate": self.gate is not None,
                 "gain": self.gain != 1,
-                "clamp": self.clamp is not None,
                 "dropout": self.dropout > 0,
                 "skip": self.skip is not None,
             }

@@ -15,6 +15,7 @@ from tqdm import trange
 
 import fused_act
 from fused_act.conversion.analysis import sites
+from fused_act.conversion.runtime import norms
 
 from .models import fused_calls, results
 
@@ -113,6 +114,6 @@ def compare(seed):
 
 
 if __name__ == "__main__":
-    sites.FEWEST_ELEMENTS = 0
+    sites.FEWEST_ELEMENTS = norms.FEWEST_IN_A_CHANNEL = norms.FEWEST_IN_A_PLANE = 0
     count = int(sys.argv[1]) if sys.argv[1:] else 5000
     print(f"{sum(map(compare, trange(count, disable=None)))} fused calls, and no difference")

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import fused_act
 from fused_act.conversion.analysis import sites
+from fused_act.conversion.runtime import norms
 
 from .models import fused_calls
 from .zoo import ARCHITECTURES
@@ -107,7 +108,8 @@ def compare(name):
 
 
 def main(names):
-    sites.FEWEST_ELEMENTS = 0  # The configs are small, and reach is the question.
+    # The configs are small, and reach is the question.
+    sites.FEWEST_ELEMENTS = norms.FEWEST_IN_A_CHANNEL = norms.FEWEST_IN_A_PLANE = 0
     warnings.simplefilter("ignore")
     rows = []
     for name in tqdm(names, disable=None):

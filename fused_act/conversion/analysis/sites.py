@@ -1,4 +1,4 @@
-"""Finds chains: layer, norm, residual, activation, square, gates, gains, clamp, dropout."""
+"""Finds chains: layer, norm, residual, activation, square, gates, gains, dropout."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -91,7 +91,7 @@ def _may_be_busy(step: Found) -> bool:
 
 
 _HEAD = (Role.ADD, Role.NORM, Role.LAYER)
-_TAIL = (Role.SQUARE, Role.MULTIPLY, Role.MULTIPLY, Role.CLAMP, Role.DROPOUT)
+_TAIL = (Role.SQUARE, Role.MULTIPLY, Role.MULTIPLY, Role.DROPOUT)
 
 
 class Grammar:
@@ -134,12 +134,8 @@ class Grammar:
                 site.apart.append(f"{add.label}, as backward would keep both addends")
                 site.steps = site.steps[site.steps.index(add) :]
                 site.doubts[add.node] = "it is a bias"
-            if add and any(
-                step.role is Role.NORM and not is_batch_norm(step.callee) for step in head
-            ):
-                site.apart.append(
-                    f"the norm before {add.label}, as only a batch norm takes a residual"
-                )
+            if add and (reason := _why_no_residual(head, activation_of(anchor))):
+                site.apart.append(f"the norm before {add.label}, as {reason}")
                 site.steps = site.steps[site.steps.index(add) + 1 :]
         if anchor.role is Role.DROPOUT:
             head = self._extend(site, self.before, (Role.LAYER,))
@@ -204,6 +200,19 @@ class Grammar:
             return True
         gated = any(step.role is Role.MULTIPLY and not self.is_gain(step) for step in tail)
         return saves_operands(activation, gated, goes_on=bool(tail))
+
+
+def _why_no_residual(head: list[Found], activation: Activation | None) -> str | None:
+    norm = next((step for step in head if step.role is Role.NORM), None)
+    if norm is None:
+        return None
+    if not is_batch_norm(norm.callee):
+        return "only a batch norm takes a residual"
+    if activation and saves_operands(activation, False, True) > saves_operands(
+        activation, False, False
+    ):
+        return "backward would keep the residual, where torch keeps only the result"
+    return None
 
 
 def is_anchor(step: Found) -> bool:

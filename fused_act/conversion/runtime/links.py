@@ -23,7 +23,7 @@ from ..._core.internals import contiguous_strides
 from ..._core.records import LEARNED, NAMED
 from ..operations import Role, read_step
 from .dropout import OurMasks, dropout
-from .norms import BatchNorm
+from .norms import BatchNorm, is_too_small
 from .pending import Pending, force
 from .watchers import announce_passing_over, checkpoint_verdicts, hidden_from_modes, is_private
 
@@ -91,7 +91,10 @@ class Link:
         setting, in_place = step
         # Others can see a write to a tensor that the chain did not make.
         visible = in_place and not pending.owned and pending.is_untouched
-        return pending if self._take(pending, callee, setting, visible) else None
+        if not self._take(pending, callee, setting, visible):
+            return None
+        pending.ends_in_place = in_place
+        return pending
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
         raise NotImplementedError
@@ -142,6 +145,8 @@ class _NormLink(Link):
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
         x = pending.input
         if not pending.is_untouched or x.dim() < 2 or not setting.takes(x):
+            return False
+        if is_too_small(setting, x):
             return False
         # For other layouts, torch's output would not have the input's strides.
         if x.is_contiguous():
@@ -205,7 +210,7 @@ class _MultiplyLink(Link):
     role = Role.MULTIPLY
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
-        if not pending.takes_a_tail or pending.clamp is not None:
+        if not pending.takes_a_tail:
             return False
         if isinstance(setting, _NUMBERS):
             pending.gain *= setting
@@ -219,18 +224,6 @@ class _MultiplyLink(Link):
         pending.gate, pending.sigmoid_gate = gate, sigmoid is not None
         if sigmoid is not None:
             pending.gate_callee, pending.owns_gate = sigmoid.callee, sigmoid.owned
-        return True
-
-
-class _ClampLink(Link):
-    role = Role.CLAMP
-
-    def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:
-        low, high = setting
-        has_numbers = isinstance(low, _NUMBERS) and isinstance(high, _NUMBERS)
-        if not (pending.takes_a_tail and has_numbers and -low == high >= 0):
-            return False
-        pending.clamp = high
         return True
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ..._core.activation import Activation
 from ..._core.norms import batch_norm_act, group_norm_act, has_small_gpu_planes, run_batch_norm
 
+FEWEST_IN_A_CHANNEL, FEWEST_IN_A_PLANE = 32, 128
+
 
 class ModuleBatchNorm(NamedTuple):
     module: Any
@@ -59,7 +61,7 @@ class FunctionGroupNorm(NamedTuple):
 
     def takes(self, x: Tensor) -> bool:
         """On a GPU, torch's result is contiguous whatever the input's layout."""
-        return x.is_cpu or (x.is_contiguous() and not has_small_gpu_planes(x))
+        return x.is_cpu or x.is_contiguous()
 
     def alone(self, x: Tensor) -> Tensor:
         return F.group_norm(x, *self)
@@ -81,7 +83,7 @@ class InstanceNorm(NamedTuple):
         is_usual = x.dim() == self.dimensions and x.size(1) == self.module.num_features
         if not (is_usual and x.is_contiguous()):
             return False
-        return math.prod(x.shape[2:]) > 1 and not has_small_gpu_planes(x)
+        return math.prod(x.shape[2:]) > 1
 
     def alone(self, x: Tensor) -> Tensor:
         return self.module.forward(x)
@@ -100,6 +102,13 @@ class InstanceNorm(NamedTuple):
 
 BatchNorm = ModuleBatchNorm | FunctionBatchNorm
 Norm = BatchNorm | FunctionGroupNorm | InstanceNorm
+
+
+def is_too_small(norm: Norm, x: Tensor) -> bool:
+    """A fused norm keeps five numbers for each channel, and a group norm for each sample's."""
+    if isinstance(norm, BatchNorm):
+        return x.numel() < FEWEST_IN_A_CHANNEL * x.size(1)
+    return math.prod(x.shape[2:]) < FEWEST_IN_A_PLANE or has_small_gpu_planes(x)
 
 
 def read_group_norm(module: nn.GroupNorm) -> FunctionGroupNorm:

@@ -39,13 +39,14 @@ class Pending:
     gate_callee: Any = None
     owns_gate: bool = False
     gain: float = 1.0
-    clamp: float | None = None
     dropout: float = 0.0
     skip: Tensor | None = None
     whole: Callable[[Tensor], Tensor] | None = None
     """Softmax or GLU, in place of all the rest."""
     overwrites: bool = False
     """The activation was written in place, on a tensor that others may see."""
+    ends_in_place: bool = False
+    """The last step was written in place."""
 
     @property
     def is_untouched(self) -> bool:
@@ -64,7 +65,7 @@ class Pending:
 
     @property
     def has_tail(self) -> bool:
-        return self.gate is not None or self.gain != 1 or self.clamp is not None or self.dropout > 0
+        return self.gate is not None or self.gain != 1 or self.dropout > 0
 
     @property
     def takes_a_tail(self) -> bool:
@@ -76,7 +77,7 @@ class Pending:
         return self.activation == NAMED["sigmoid"] and not (has_head or self.has_tail)
 
     def chain(self) -> Chain:
-        scalars = (self.gain, self.clamp, self.dropout, True, self.sigmoid_gate, self.skip)
+        scalars = (self.gain, None, self.dropout, True, self.sigmoid_gate, self.skip)
         return Chain(self.bias, self.bias_dim, self.residual, self.gate, *scalars)
 
     def force(self) -> Tensor:
@@ -95,9 +96,10 @@ class Pending:
             output = self.norm.fused(x, activation, self.residual)
         else:
             # Writing over the input spares an allocation, unless backward would need a copy.
-            spares = not records or (
-                self.gate is None and RECORDS[activation.name].active is not None
-            )
+            record = RECORDS[activation.name]
+            spares = not records or (self.gate is None and record.active is not None)
+            if self.ends_in_place and not self.has_tail:  # Then torch's ELU keeps its output too.
+                spares |= record.backward_from_output is not None
             in_place = self.overwrites or (spares and self.owned and not x._is_view())
             output = activate(activation, x, in_place, self.chain())
         for observer, token in tokens:
@@ -156,11 +158,11 @@ class Pending:
             tokens.append(observer.before_fused(self.callee, self.activation, self.input, own))
         if self.gate_callee is not None:
             # To the sigmoid, the rest of the chain is the gate.
-            ungated = self.chain()._replace(gate=None, sigmoid_gate=False, clamp=None, dropout=0.0)
+            ungated = self.chain()._replace(gate=None, sigmoid_gate=False, dropout=0.0)
             assert self.activation is not None
             with torch.no_grad():
                 rest = activate(self.activation, self.input, False, ungated)
-            chain = Chain(gate=rest, clamp=self.clamp, dropout=self.dropout)
+            chain = Chain(gate=rest, dropout=self.dropout)
             tokens.append(
                 observer.before_fused(self.gate_callee, NAMED["sigmoid"], self.gate, chain)
             )

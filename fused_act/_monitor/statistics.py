@@ -19,7 +19,7 @@ PERIOD_STEPS = 10
 # With very small batches, a period goes on until it has sampled this many outputs of each unit.
 _PERIOD_OUTPUTS = 16
 _MOST_IN_HISTORY = 128
-_FOLDED_AT_ONCE = 16
+_FOLDED_AT_ONCE = 32
 NEVER = -(1 << 30)
 
 
@@ -116,11 +116,10 @@ class Statistics:
 
     def add_output(self, output: Tensor, unit_dim: int, step: int, is_sampled: bool) -> None:
         period, self.last_step = self._period_for(step, is_sampled), step
-        by_unit = _by_unit(output, unit_dim)
-        others = tuple(range(1, by_unit.dim()))
+        output, others, units = _by_unit(output, unit_dim)
         # A unit whose mean is at rest did not fire, or as good as not.
         summary = (
-            by_unit.mean(others, dtype=torch.float32)
+            output.mean(others, dtype=torch.float32)
             if self.activation
             else output.max().float()[None]
         )
@@ -128,7 +127,7 @@ class Statistics:
             self._fold_outputs()
         self._outputs.append(summary, step)
         self.has_half_precision |= output.dtype == torch.float16
-        outputs = output.numel() // (len(by_unit) if self._rests else 1)
+        outputs = output.numel() // (units if self._rests else 1)
         period.calls += 1
         period.outputs += outputs
         if not is_sampled:
@@ -140,7 +139,7 @@ class Statistics:
             saturated = torch.count_nonzero(self._saturates(output, self.activation))
             period.saturated = saturated + _beside(period.saturated, output)
         if self._rests and self.activation:
-            resting = self._rests(by_unit, self.activation).sum(others, dtype=torch.int32)
+            resting = self._rests(output, self.activation).sum(others, dtype=torch.int32)
             period.resting = resting.sum() + _beside(period.resting, output)
             earlier = period.firings
             is_alike = earlier is not None and earlier.shape == resting.shape
@@ -148,12 +147,11 @@ class Statistics:
 
     def add_input(self, z: Tensor, unit_dim: int, step: int) -> None:
         """Of a sampled call, before its output."""
-        by_unit = _by_unit(z, unit_dim)
+        z, others, units = _by_unit(z, unit_dim)
         backward = self.activation and self._rests and RECORDS[self.activation.name].backward
-        if not (backward and self.activation and by_unit[0].numel() >= _PERIOD_OUTPUTS):
+        if not (backward and self.activation and z.numel() // units >= _PERIOD_OUTPUTS):
             return
-        others = tuple(range(1, by_unit.dim()))
-        low, high = by_unit.amin(others).float(), by_unit.amax(others).float()
+        low, high = z.amin(others).float(), z.amax(others).float()
         ends = torch.stack((2 * low - high, low, high, 2 * high - low))
         derivatives = backward(torch.ones_like(ends), ends, self.activation)
         self._period_for(step, True).is_far = derivatives.abs().amax(0) < 1e-3
@@ -161,7 +159,7 @@ class Statistics:
     def add_gradient(
         self, grad: Tensor, step: int, factor: Tensor | None, is_sampled: bool
     ) -> None:
-        total = grad.mean(dtype=torch.float32 if grad.dtype == torch.float16 else None)
+        total = grad.sum(dtype=torch.float32 if grad.dtype == torch.float16 else None)
         if not self._gradients.takes(total, step):
             self._fold_gradients()
         self._gradients.append(total, step)
@@ -220,9 +218,13 @@ class Statistics:
             self.non_finite_gradient.add(~taken[0].isfinite(), taken[1])
 
 
-def _by_unit(tensor: Tensor, unit_dim: int) -> Tensor:
-    moved = torch.atleast_1d(tensor).movedim(unit_dim, 0)
-    return moved if moved.dim() > 1 else moved[:, None]
+def _by_unit(tensor: Tensor, unit_dim: int) -> tuple[Tensor, list[int], int]:
+    """It with at least two dimensions, those to reduce, and the number of units."""
+    if tensor.dim() < 2:
+        return tensor.reshape(-1, 1), [1], tensor.numel()
+    others = list(range(tensor.dim()))
+    del others[unit_dim]
+    return tensor, others, tensor.size(unit_dim)
 
 
 def _beside(total: Any, other: Tensor) -> Any:

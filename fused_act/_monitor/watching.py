@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as modules
 
 from .. import nn as fused_nn
@@ -30,7 +31,16 @@ from .verdicts import diagnose
 
 _WITH_A_NORM = (fused_nn.BatchNormAct, fused_nn.GroupNormAct)
 _WITH_A_CHAIN = (fused_nn.BiasAct, stylegan.FusedLeakyReLU)
+_LAYERS = CHANNELS_FIRST + FEATURES_LAST
 _ALONE = Chain()
+# These call no activation themselves. They are most of a model's modules, so they get a short cut.
+_INERT = frozenset(
+    (
+        *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.Dropout, nn.Identity),
+        *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm),
+        nn.Sequential,
+    )
+)
 
 
 class Monitor(Observer):
@@ -47,6 +57,8 @@ class Monitor(Observer):
         self._modules = list(model.modules())
         if isinstance(unit_dim, Mapping) and (unknown := set(unit_dim) - set(self._paths.values())):
             raise ValueError(f"unit_dim names modules that the model lacks: {sorted(unknown)}")
+        self._activations = {id(each) for each in self._modules if _is_activation(each)}
+        self._inert = {id(each) for each in self._modules[1:] if type(each) in _INERT}
         self._steps = itertools.count()
         self._recorder = Recorder(every, unit_dim)
         self._progress = Progress()
@@ -93,12 +105,17 @@ class Monitor(Observer):
         return not (internals.has_tracing_mode() or internals.is_in_backward())
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
-        if not self._is_live() or id(module) not in self._paths:
+        if is_dynamo_compiling() or id(module) not in self._paths:
             return
         progress = self._progress
+        if (progress.modules and id(module) in self._inert) or not self._is_live():
+            return
         if (outer := progress.running()) is None:
             self._note_outer_call(module, args)
-        watches = (outer is None or outer.watches_functions) and not is_disturbed_by_a_mode(module)
+        watches = outer is None or outer.watches_functions
+        watches = (
+            watches and id(module) not in self._activations and not is_disturbed_by_a_mode(module)
+        )
         # That frame is `Module._call_impl`, which outlives both hooks.
         progress.modules.append(Running(module, watches, sys._getframe(2)))
         self._watch_functions(watches)
@@ -123,16 +140,24 @@ class Monitor(Observer):
 
     def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """The forward hook. After an exception, torch leaves out the keywords."""
-        if not self._is_live():
+        if is_dynamo_compiling():
             return
         progress = self._progress
-        if (innermost := progress.running()) is None or innermost.module is not module:
+        if id(module) in self._inert:
+            self.passed_over(module)
+            if not progress.modules or progress.modules[-1].module is not module:
+                return
+        if (
+            not self._is_live()
+            or (innermost := progress.running()) is None
+            or innermost.module is not module
+        ):
             return
         progress.modules.pop()
         self._watch_functions(bool(progress.modules) and progress.modules[-1].watches_functions)
         progress.is_announced = False
         self.passed_over(module)
-        if len(rest) == 2:
+        if len(rest) == 2 and (id(module) in self._activations or module is self._modules[0]):
             with internals.torch_function_off(), internals.torch_dispatch_off():
                 self._after_module(module, args, *rest)
         progress.random_state = None
@@ -142,7 +167,7 @@ class Monitor(Observer):
     ) -> None:
         if (
             type(output) is Tensor
-            and _is_activation(module)
+            and id(module) in self._activations
             and not self._is_inside_an_activation()
         ):
             if isinstance(module, _WITH_A_CHAIN):
@@ -161,10 +186,10 @@ class Monitor(Observer):
 
     def _is_inside_an_activation(self) -> bool:
         innermost = self._progress.running()
-        return innermost is not None and _is_activation(innermost.module)
+        return innermost is not None and id(innermost.module) in self._activations
 
     def passed_over(self, layer: nn.Module) -> None:
-        if isinstance(layer, CHANNELS_FIRST + FEATURES_LAST):
+        if isinstance(layer, _LAYERS):
             self._progress.last_layer = layer
 
     def before_fused(

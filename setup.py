@@ -15,7 +15,7 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 # Fused multiply-adds are spelled out, so that a value is the same wherever it is computed.
-CXX_FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fopenmp", "-fvisibility=hidden"]
+CXX_FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fopenmp-simd", "-fvisibility=hidden"]
 if "clang" not in cpp_extension.get_cxx_compiler():
     # Vectorise small loops, and interleave the long dependent chains of a pack's vectors.
     CXX_FLAGS += [

@@ -5,6 +5,7 @@
 #include <c10/util/SmallBuffer.h>
 
 #include "../kernel/groups.h"
+#include "parallel.h"
 #include "tile.h"
 
 namespace fused_act::cpu {
@@ -50,7 +51,7 @@ void run_tiles(const Launch& launch, const Loops& loops) {
   const int64_t grain = std::max<int64_t>(1, kElementsPerThread * tiles / box.size);
   S* const sums = by_tile.data();
   // By value: each pointer that another core has to follow costs it a cache miss.
-  at::parallel_for(0, box.samples * tiles, grain, [=, &loops](int64_t begin, int64_t end) {
+  parallel_for(box.samples * tiles, grain, [=, &loops](int64_t begin, int64_t end) {
     if (begin > 0) prefetch(launch);
     TileRunner<T, S> runner(launch, tiling, loops);
     const int64_t channels = launch.box.channels;
@@ -84,11 +85,11 @@ void CpuKernels::run(const ChannelLaunch& launch, Stream) const {
     const auto finish_groups = [&](int64_t begin, int64_t end) {
       for (int64_t group = begin; group < end; ++group) finish_group(launch, group);
     };
-    return at::parallel_for(0, launch.channels / launch.group, ceil_div<int64_t>(512, launch.group),
-                            finish_groups);
+    return parallel_for(launch.channels / launch.group, ceil_div<int64_t>(512, launch.group),
+                        finish_groups);
   }
-  at::parallel_for(0, launch.channels, 1024,
-                   [&](int64_t begin, int64_t end) { loops_.finish_channels(launch, begin, end); });
+  parallel_for(launch.channels, 1024,
+               [&](int64_t begin, int64_t end) { loops_.finish_channels(launch, begin, end); });
 }
 
 const std::vector<CpuKernels>& usable_kernels() {

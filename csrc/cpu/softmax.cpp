@@ -1,10 +1,10 @@
 // Arranges softmax lines as the rows or the columns that the loops take.
-#include <ATen/Parallel.h>
 #include <c10/util/SmallBuffer.h>
 
 #include <algorithm>
 
 #include "kernels.h"
+#include "parallel.h"
 
 namespace fused_act::cpu {
 namespace {
@@ -29,7 +29,7 @@ class SoftmaxRunner {
  private:
   void run_rows() const {
     const SoftmaxLoop loop = loops_.softmax(launch_, true);
-    at::parallel_for(0, launch_.outer, grain(1), [&](int64_t begin, int64_t end) {
+    parallel_for(launch_.outer, grain(1), [&](int64_t begin, int64_t end) {
       Scratch scratch(sizeof(T) == 2 ? scratch_size(1) : 0);
       loop(in_place(begin * length_, end - begin, length_, scratch));
     });
@@ -43,7 +43,7 @@ class SoftmaxRunner {
                                                     2, kWidestSoftmaxRun / kShortestSoftmaxRun - 1);
     const int64_t blocks = ceil_div(packs, block_packs);
     const int64_t width = std::min(packs, block_packs) * kShortestSoftmaxRun;
-    at::parallel_for(0, launch_.outer * blocks, grain(width), [&](int64_t begin, int64_t end) {
+    parallel_for(launch_.outer * blocks, grain(width), [&](int64_t begin, int64_t end) {
       Scratch scratch(scratch_size(width + kShortestSoftmaxRun));
       for (int64_t task = begin; task < end; ++task) {
         const int64_t column = task % blocks * width;
@@ -59,7 +59,7 @@ class SoftmaxRunner {
     const SoftmaxLoop loop = loops_.softmax(launch_, as_rows);
     const int64_t total = launch_.outer * inner_;
     const int64_t batch = as_rows ? 1 : 4 * kShortestSoftmaxRun;
-    at::parallel_for(0, ceil_div(total, batch), grain(batch), [&](int64_t begin, int64_t end) {
+    parallel_for(ceil_div(total, batch), grain(batch), [&](int64_t begin, int64_t end) {
       Scratch scratch(scratch_size(batch));
       const int64_t size = batch * length_;
       c10::SmallBuffer<T, 3072> copies(3 * size);

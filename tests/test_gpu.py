@@ -29,7 +29,7 @@ OPERATIONS = {
     "batch_norm": lambda x, bias: ours.batch_norm_act(x, None, None, bias, bias, True),
     "snake": lambda x, bias: ours.snake(x, bias, bias.exp(), bias=bias),
     "group_norm": lambda x, bias: ours.group_norm_act(
-        x.view(8, 64, -1).mT, 32, bias, bias
+        x.view(8, -1, len(bias)).mT, 32, bias, bias
     ).mT.flatten(0, 1),
 }
 

@@ -27,7 +27,9 @@ _STEPS = (
     *("F.elu({})", "F.softplus({})", "{}.tanh()", "torch.sigmoid({})", "{}.relu_()"),
     *("({} + {})", "({} * {})", "({} + self.bias)", "({} * self.scale)", "{}.clamp(-1, 1)"),
     *("{}.add_({})", "self.doubled({})", "{}.T.contiguous().T", "({}[:1] + {})", "{}.view(4, 6)"),
-    "F.batch_norm({}, self.norm.running_mean, self.norm.running_var, None, self.norm.bias, True)",
+    # With the usual eps, a few norms of a constant feature magnify rounding errors by 10^10.
+    "F.batch_norm({}, self.norm.running_mean, self.norm.running_var, None, self.norm.bias, True, "
+    "eps=0.1)",
 )
 _STATEMENTS = (
     *["{name} = {value}"] * 6,
@@ -51,7 +53,7 @@ def helper(x, activation):
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
-        self.fc, self.other, self.norm = nn.Linear(6, 6), nn.Linear(6, 6), nn.BatchNorm1d(6)
+        self.fc, self.other, self.norm = nn.Linear(6, 6), nn.Linear(6, 6), nn.BatchNorm1d(6, 0.1)
         self.wrapped = nn.Sequential(nn.Linear(6, 6))
         self.stack = nn.Sequential(nn.SiLU(True), nn.Linear(6, 6), nn.Identity(), nn.ReLU(True))
         self.relu, self.relu_, self.gelu = nn.ReLU(), nn.ReLU(inplace=True), nn.GELU()

@@ -79,7 +79,7 @@ def _step(model, keywords):
 def without_dropout(model):
     for module in model.modules():
         for name, value in vars(module).items():
-            is_rate = "dropout" in name or (name == "p" and isinstance(module, nn.Dropout))
+            is_rate = "drop" in name or (name == "p" and isinstance(module, nn.Dropout))
             if is_rate and isinstance(value, float):
                 setattr(module, name, 0.0)
     return model

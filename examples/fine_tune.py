@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import fused_act
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-STEPS, BATCH, SIDE = 30, 32, 128
+STEPS, BATCH, SIDE = 40, 32, 96
 
 
 class Outcome(NamedTuple):
@@ -33,7 +33,7 @@ def batches() -> list[tuple[Tensor, Tensor]]:
 
 
 def fine_tune(model: nn.Module, data: list[tuple[Tensor, Tensor]]) -> Outcome:
-    optimizer = torch.optim.SGD(model.parameters(), 0.03, momentum=0.9)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
 
     def step(images: Tensor, labels: Tensor) -> float:
         optimizer.zero_grad()

@@ -70,6 +70,6 @@ def small_tensors_count(request, monkeypatch):
     if not request.node.get_closest_marker("default_sizes"):
         monkeypatch.setattr(sites, "FEWEST_ELEMENTS", 0)
         monkeypatch.setattr(norms, "FEWEST_IN_A_CHANNEL", 0)
-        monkeypatch.setattr(norms, "FEWEST_IN_A_PLANE", 0)
+        monkeypatch.setattr("fused_act._core.norms.FEWEST_IN_A_PLANE", 0)
         monkeypatch.setattr(packing, "FEWEST_ELEMENTS", 16)
         monkeypatch.setattr(scope, "FEWEST_SPARED_BYTES", 0)

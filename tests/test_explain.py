@@ -120,3 +120,11 @@ def test_a_branch_that_is_switched_off_is_not_counted():
     assert lines(block)[0] == "1 of 1 activations fused"
     block.attn.fused_attn = False
     assert lines(block)[0] == "1 of 2 activations fused"
+
+
+def test_a_batch_that_is_a_slice_does_not_count_its_data_set():
+    def kept(x):
+        return next(line for line in fused_act.explain(model, x).splitlines() if "kept" in line)
+
+    model, data = nn.Sequential(nn.Linear(64, 64), nn.GELU()), torch.randn(16384, 64)
+    assert kept(data[:512]) == kept(data[:512].clone())

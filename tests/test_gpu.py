@@ -331,16 +331,6 @@ def test_with_triton_alone_small_single_ops_are_left_to_torch(target):
         assert all(y.grad_fn.name().startswith("Fused") for y in outputs)
 
 
-def test_group_norm_leaves_small_planes_to_torch(target):
-    x = torch.randn(4, 8, 16, 16, requires_grad=True)
-    small = x[..., :8, :8].contiguous()
-    with fused_act.backend("auto"):
-        assert ours.group_norm_act(x, 2).grad_fn.name() == "FusedNormActBackward"
-        y = ours.group_norm_act(small, 2)
-    assert y.grad_fn.name() != "FusedNormActBackward"
-    torch.testing.assert_close(y, F.silu(F.group_norm(small, 2)))
-
-
 def test_mixed_devices(target):
     with pytest.raises(ValueError, match="bias is on cpu, but input is on cuda:0"):
         ours.relu(torch.ones(3), bias=torch.ones(3, device="cpu"))

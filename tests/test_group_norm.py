@@ -183,3 +183,15 @@ def test_convert_follows_the_branches_of_a_diffusion_block(mode, expected):
     inputs = sample((2, 8, 5, 5), dtype=torch.float64), torch.randn(2, 4, dtype=torch.float64)
     assert_same(model, original, *inputs)
     assert fusions(model, *inputs) == ["norm silu", "silu", expected]
+
+
+@pytest.mark.default_sizes
+@pytest.mark.only_on("avx2", "cuda")
+def test_small_planes_are_left_to_torchs_norm(target):
+    x = torch.randn(4, 8, 16, 16, requires_grad=True)
+    small = x[..., :8, :8].contiguous()
+    with fused_act.backend("auto"):
+        assert ours.group_norm_act(x, 2).grad_fn.name() == "FusedNormActBackward"
+        y = ours.group_norm_act(small, 2)
+    assert y.grad_fn.name() != "FusedNormActBackward"
+    torch.testing.assert_close(y, F.silu(F.group_norm(small, 2)))

@@ -24,6 +24,8 @@ from .routing import (
     would_round_a_number,
 )
 
+FEWEST_IN_A_PLANE, _FEWEST_IN_A_GPU_PLANE = 128, 256
+
 
 def batch_norm_act(
     activation: Activation,
@@ -84,10 +86,11 @@ def _runs_apart(activation: Activation, input: Tensor) -> bool:
     return RECORDS[activation.name].autocast == "fp32" and autocast_widens(input)
 
 
-def has_small_gpu_planes(input: Tensor) -> bool:
-    """Those leave the GPU's group norm a partial sum for every element."""
-    is_planar = type(input) is Tensor and input.is_cuda and input.is_contiguous()
-    return is_planar and math.prod(input.shape[2:]) < 256
+def has_small_planes(input: Tensor) -> bool:
+    """There group norm's work and memory by channel outweigh those by element."""
+    return math.prod(input.shape[2:]) < (
+        FEWEST_IN_A_PLANE if input.is_cpu else _FEWEST_IN_A_GPU_PLANE
+    )
 
 
 def group_norm_act(
@@ -104,7 +107,8 @@ def group_norm_act(
     if _runs_apart(activation, input):
         return activate(activation, group_norm_act(NAMED["identity"], input, *settings))
     if native is not None and not is_dynamo_compiling():
-        if choice.backend == AUTO and has_small_gpu_planes(input):
+        is_planar = type(input) is Tensor and input.is_contiguous()
+        if choice.backend == AUTO and is_planar and has_small_planes(input):
             return activate(activation, F.group_norm(input, *settings))
         output = native.group_norm_act(choice.backend, activation, input, *settings)
         if output is not None:

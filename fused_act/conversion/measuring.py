@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.internals import has_storage, tree_map_only
 from .._core.timing import kept_bytes, peak_bytes, race
 from .analysis.obstacles import parents
 from .api import plan_all, revert
@@ -16,8 +17,15 @@ from .sandbox import Sandbox, random_state_kept
 _SECONDS, _FEWEST_ROUNDS = 0.5, 3
 
 
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a batch that is a slice would take the whole data set, and that would count."""
+    is_slice = has_storage(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.clone() if is_slice else tensor
+
+
 def compare(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
     """A model that has not been converted is compared with what `convert` would make of it."""
+    args, kwargs = tree_map_only(torch.Tensor, _compact, (args, kwargs))
     sandbox = Sandbox(model, args, kwargs)
     tensors = [*sandbox.model.parameters(), *sandbox.model.buffers()]
     after = sandbox.model

@@ -116,6 +116,6 @@ def compare(seed):
 
 
 if __name__ == "__main__":
-    sites.FEWEST_ELEMENTS = norms.FEWEST_IN_A_CHANNEL = norms.FEWEST_IN_A_PLANE = 0
+    sites.FEWEST_ELEMENTS = norms.FEWEST_IN_A_CHANNEL = fused_act._core.norms.FEWEST_IN_A_PLANE = 0
     count = int(sys.argv[1]) if sys.argv[1:] else 5000
     print(f"{sum(map(compare, trange(count, disable=None)))} fused calls, and no difference")

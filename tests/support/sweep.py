@@ -109,7 +109,7 @@ def compare(name):
 
 def main(names):
     # The configs are small, and reach is the question.
-    sites.FEWEST_ELEMENTS = norms.FEWEST_IN_A_CHANNEL = norms.FEWEST_IN_A_PLANE = 0
+    sites.FEWEST_ELEMENTS = norms.FEWEST_IN_A_CHANNEL = fused_act._core.norms.FEWEST_IN_A_PLANE = 0
     warnings.simplefilter("ignore")
     rows = []
     for name in tqdm(names, disable=None):

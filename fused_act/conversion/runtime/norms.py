@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._core.activation import Activation
-from ..._core.norms import batch_norm_act, group_norm_act, has_small_gpu_planes, run_batch_norm
+from ..._core.norms import batch_norm_act, group_norm_act, has_small_planes, run_batch_norm
 
-FEWEST_IN_A_CHANNEL, FEWEST_IN_A_PLANE = 32, 128
+FEWEST_IN_A_CHANNEL = 32
 
 
 class ModuleBatchNorm(NamedTuple):
@@ -108,7 +108,7 @@ def is_too_small(norm: Norm, x: Tensor) -> bool:
     """A fused norm keeps five numbers for each channel, and a group norm for each sample's."""
     if isinstance(norm, BatchNorm):
         return x.numel() < FEWEST_IN_A_CHANNEL * x.size(1)
-    return math.prod(x.shape[2:]) < FEWEST_IN_A_PLANE or has_small_gpu_planes(x)
+    return has_small_planes(x)
 
 
 def read_group_norm(module: nn.GroupNorm) -> FunctionGroupNorm:

@@ -68,7 +68,7 @@ inline bool prefetches(const Launch& launch) {
   for (const Operand& operand : launch.operands) {
     if (operand.data && !operand.repeated) streams += operand.gap > 0 ? 3 : 1;
   }
-  return streams * launch.box.size * size_of(launch.dtype) >= 16 << 20;
+  return streams > 3 && streams * launch.box.size * size_of(launch.dtype) >= 16 << 20;
 }
 
 // It also starts afresh on each row of a narrow tile. Few rows would waste too much past the last.

@@ -20,6 +20,7 @@ CONTENDERS = {
     "selective checkpoints": ("selective checkpointing", "#9db8d9"),
     "checkpoints": ("checkpointing", "#b9bec4"),
 }
+_BLANK = {"facecolor": "white", "linewidth": 0, "pad": 0}
 
 
 def whole_models(stored: dict[str, Any]) -> Figure:
@@ -31,7 +32,7 @@ def whole_models(stored: dict[str, Any]) -> Figure:
             shares = [row[key][kind] / row[key]["eager"] for row in rows]
             heights = [line + 0.21 * (place - 1.5) for line in range(len(rows))]
             bars = axes.barh(heights, shares, 0.21, color=colour, label=label)
-            axes.bar_label(bars, fmt="{:.0%}", padding=2, fontsize=7)
+            axes.bar_label(bars, fmt="{:.0%}", padding=2, fontsize=7, bbox=_BLANK)
         axes.axvline(1, color="#555555", linewidth=0.8, zorder=0)
         axes.set_title(title, fontsize=11)
         axes.xaxis.set_major_formatter(PercentFormatter(1))

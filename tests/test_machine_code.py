@@ -153,6 +153,7 @@ def compile_for(target, language):
     return compiled["code"]
 
 
+@pytest.mark.slow
 def test_triton_kernels_compile_to_wide_accesses_once_for_all_sizes():
     for name, ptx in compile_for("HOPPER", "ptx"):
         assert ".target sm_90" in ptx

@@ -103,6 +103,11 @@ def gain_and_clamp(self, x, y):
     return x.clamp(-self.scale, self.scale)
 
 
+@fuses("bias elu")
+def an_idle_step_in_place_leaves_the_result_free_to_change(self, x, y):
+    return F.dropout(F.elu(self.fc(x)), 0.0, True, True).exp_()
+
+
 @fuses("bias tanh", "bias relu")
 def indexed_modules_and_helper_methods(self, x, y):
     return self.helper(self.layers[1](self.layers[0](x)))

@@ -93,7 +93,7 @@ class Link:
         visible = in_place and not pending.owned and pending.is_untouched
         if not self._take(pending, callee, setting, visible):
             return None
-        pending.ends_in_place = in_place
+        pending.activates_in_place |= in_place and self.role is Role.ACTIVATION
         return pending
 
     def _take(self, pending: Pending, callee: Any, setting: Any, visible: bool) -> bool:

@@ -45,8 +45,8 @@ class Pending:
     """Softmax or GLU, in place of all the rest."""
     overwrites: bool = False
     """The activation was written in place, on a tensor that others may see."""
-    ends_in_place: bool = False
-    """The last step was written in place."""
+    activates_in_place: bool = False
+    """It was written in place, on any tensor."""
 
     @property
     def is_untouched(self) -> bool:
@@ -98,7 +98,7 @@ class Pending:
             # Writing over the input spares an allocation, unless backward would need a copy.
             record = RECORDS[activation.name]
             spares = not records or (self.gate is None and record.active is not None)
-            if self.ends_in_place and not self.has_tail:  # Then torch's ELU keeps its output too.
+            if self.activates_in_place and not self.has_tail:  # Then torch's keeps its output too.
                 spares |= record.backward_from_output is not None
             in_place = self.overwrites or (spares and self.owned and not x._is_view())
             output = activate(activation, x, in_place, self.chain())

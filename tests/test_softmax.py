@@ -172,3 +172,20 @@ def test_torchs_arguments(target):
     with pytest.raises(IndexError, match="Dimension out of range"):
         ours.softmax(x, 2)
     assert saved_bytes(lambda: ours.softmax(x, 1)) == x.nbytes
+
+
+@pytest.mark.kernels
+@each("name", ["softmax", "log_softmax", "softmin"])
+@each("dtype", [torch.float32, torch.bfloat16])
+@each("shape", [(2, 21, 5, 7), (2, 3, 17, 33), (3, 70, 2, 3), (5, 9, 1, 2)])
+def test_channels_last_operands_give_the_same_bits(target, name, dtype, shape):
+    def function(x):
+        return getattr(ours, name)(x, 1)
+
+    x, grad = torch.randn(2, *shape, dtype=dtype)
+    turned = [each.contiguous(memory_format=torch.channels_last) for each in (x, grad)]
+    expected = with_grads(function, [x], grad)
+    for operands in ((turned[0], grad), (x, turned[1])):
+        actual = with_grads(function, operands[:1], operands[1])
+        assert actual[0].is_contiguous()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -45,12 +45,52 @@ class SoftmaxRunner {
     const int64_t width = std::min(packs, block_packs) * kShortestSoftmaxRun;
     parallel_for(launch_.outer * blocks, grain(width), [&](int64_t begin, int64_t end) {
       Scratch scratch(scratch_size(width + kShortestSoftmaxRun));
+      const bool transposes = launch_.input_is_transposed || launch_.grad_is_transposed;
+      c10::SmallBuffer<T, 64> copies(transposes * 3 * length_ * (width + kShortestSoftmaxRun));
       for (int64_t task = begin; task < end; ++task) {
         const int64_t column = task % blocks * width;
         const int64_t lines = task % blocks + 1 == blocks ? inner_ - column : width;
-        loop(in_place(task / blocks * length_ * inner_ + column, lines, inner_, scratch));
+        const int64_t start = task / blocks * length_ * inner_;
+        if (transposes) {
+          run_copied_columns(loop, start, column, lines, copies.data(), scratch);
+        } else {
+          loop(in_place(start + column, lines, inner_, scratch));
+        }
       }
     });
+  }
+
+  // The block is turned in the cache, which spares a contiguous copy of the whole tensor.
+  void run_copied_columns(SoftmaxLoop loop, int64_t start, int64_t column, int64_t lines, T* input,
+                          Scratch& scratch) const {
+    T *output = input + lines * length_, *grad = output + lines * length_;
+    const auto copy = [&](const void* operand, bool is_transposed, T* to) {
+      const T* from = static_cast<const T*>(operand) + start;
+      if (is_transposed) return transpose(from + column * length_, lines, to);
+      for (int64_t i = 0; i < length_; ++i)
+        std::copy_n(from + i * inner_ + column, lines, to + i * lines);
+    };
+    copy(launch_.input, launch_.input_is_transposed, input);
+    if (launch_.grad) copy(launch_.grad, launch_.grad_is_transposed, grad);
+    loop({input, grad, output, lines, length_, lines, scratch.data(), launch_.sign});
+    T* const result = static_cast<T*>(launch_.output) + start + column;
+    for (int64_t i = 0; i < length_; ++i)
+      std::copy_n(output + i * lines, lines, result + i * inner_);
+  }
+
+  // The last band of lines is moved back to end with the block.
+  void transpose(const T* from, int64_t lines, T* to) const {
+    constexpr int kBand = 8;
+    const int64_t length = length_;
+    for (int64_t next = 0; next < lines; next += kBand) {
+      const int64_t first = std::min(next, lines - kBand);
+      for (int64_t i = 0; i < length; ++i) {
+        T band[kBand];
+        FA_UNROLL
+        for (int line = 0; line < kBand; ++line) band[line] = from[(first + line) * length + i];
+        std::copy_n(band, kBand, to + i * lines + first);
+      }
+    }
   }
 
   // No direction has a vector's worth of contiguous elements, so lines are copied until one does.
@@ -67,15 +107,15 @@ class SoftmaxRunner {
       for (int64_t first = begin * batch; first < end * batch; first += batch) {
         const int64_t lines = std::min(batch, total - first);
         if (lines < batch) std::fill(input, output, T(0));
-        const auto gather = [&](const void* from, T* to) {
-          each_element(first, lines, batch, [&](int64_t copy, int64_t original) {
+        const auto gather = [&](const void* from, bool is_transposed, T* to) {
+          each_element(first, lines, batch, is_transposed, [&](int64_t copy, int64_t original) {
             to[copy] = static_cast<const T*>(from)[original];
           });
         };
-        gather(launch_.input, input);
-        if (launch_.grad) gather(launch_.grad, grad);
+        gather(launch_.input, launch_.input_is_transposed, input);
+        if (launch_.grad) gather(launch_.grad, launch_.grad_is_transposed, grad);
         loop({input, grad, output, batch, length_, batch, scratch.data(), launch_.sign});
-        each_element(first, lines, batch, [&](int64_t copy, int64_t original) {
+        each_element(first, lines, batch, false, [&](int64_t copy, int64_t original) {
           static_cast<T*>(launch_.output)[original] = output[copy];
         });
       }
@@ -83,11 +123,14 @@ class SoftmaxRunner {
   }
 
   template <class Visit>
-  void each_element(int64_t first_line, int64_t lines, int64_t batch, Visit visit) const {
+  void each_element(int64_t first_line, int64_t lines, int64_t batch, bool is_transposed,
+                    Visit visit) const {
+    const int64_t step = is_transposed ? 1 : inner_;
     int64_t column = first_line % inner_;
     int64_t start = first_line / inner_ * length_ * inner_;
     for (int64_t line = 0; line < lines; ++line) {
-      for (int64_t i = 0; i < length_; ++i) visit(i * batch + line, start + i * inner_ + column);
+      const int64_t first = start + (is_transposed ? column * length_ : column);
+      for (int64_t i = 0; i < length_; ++i) visit(i * batch + line, first + i * step);
       if (++column == inner_) column = 0, start += length_ * inner_;
     }
   }

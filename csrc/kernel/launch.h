@@ -227,6 +227,8 @@ struct SoftmaxLaunch {
   DType input_dtype = DType::kFloat32;
   bool logarithm = false;  // Log-softmax.
   int sign = 1;            // Multiplies the input. It is -1 for softmin, which has no logarithm.
+  // For a back end that `gathers`: the operand's lines are contiguous, as in channels_last.
+  bool input_is_transposed = false, grad_is_transposed = false;
   int64_t outer = 0;
   int64_t length = 0;
   int64_t inner = 0;

@@ -44,14 +44,14 @@ class SoftmaxOperation {
  private:
   at::Tensor run(Pass pass, const at::Tensor& given, const at::Tensor& given_grad) const {
     const KernelScope scope(given.device());
-    const at::Tensor input = materialized(given).contiguous();
+    SoftmaxLaunch launch;
+    const at::Tensor input = readable(given, launch.input_is_transposed);
     const at::IntArrayRef sizes = input.sizes();
     const at::ScalarType type = torch_dtype(pass == Pass::kForward ? dtype_ : input_dtype_);
     at::Tensor output =
         allocate(sizes, c10::contiguous_strides(sizes), input.options().dtype(type));
     if (input.numel() == 0) return output;
 
-    SoftmaxLaunch launch;
     launch.pass = pass;
     launch.dtype = dtype_;
     launch.input_dtype = input_dtype_;
@@ -64,7 +64,7 @@ class SoftmaxOperation {
     launch.output = output.mutable_data_ptr();
     at::Tensor grad, workspace;
     if (given_grad.defined()) {
-      grad = materialized(given_grad).contiguous();
+      grad = readable(given_grad, launch.grad_is_transposed);
       launch.grad = grad.const_data_ptr();
     }
     if (const int64_t bytes = kernels_.workspace_bytes(launch)) {
@@ -73,6 +73,13 @@ class SoftmaxOperation {
     }
     kernels_.run(launch, current_stream(input.device()));
     return output;
+  }
+
+  at::Tensor readable(const at::Tensor& given, bool& is_transposed) const {
+    const at::Tensor tensor = materialized(given);
+    if (tensor.is_contiguous()) return tensor;
+    is_transposed = kernels_.gathers() && tensor.movedim(dim_, -1).is_contiguous();
+    return is_transposed ? tensor : tensor.contiguous();
   }
 
   const Kernels& kernels_;

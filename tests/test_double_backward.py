@@ -16,8 +16,10 @@ from support.table import (
 from torch.autograd.functional import hessian
 from torch.utils.checkpoint import checkpoint
 
+import fused_act
 from fused_act import backend
 from fused_act._core.records import LEARNED, bind
+from fused_act._core.timing import kept_bytes
 from fused_act.functional import batch_norm_act, gated_tanh
 
 each_fixed = each("name", [name for name in CASES if name not in LEARNED])
@@ -208,3 +210,18 @@ def test_a_vectorised_hessian(name, strategy):
         )
 
     torch.testing.assert_close(of(CASES[name].ours), of(CASES[name].theirs))
+
+
+@each("kind", ["SiLU", "Softplus", "GELU", "Tanh"])
+def test_a_physics_informed_loss_keeps_no_more_than_torch(kind):
+    def kept(package):
+        layers = [m for _ in range(3) for m in (torch.nn.Linear(16, 16), getattr(package, kind)())]
+        model, x = torch.nn.Sequential(*layers), torch.randn(256, 16, requires_grad=True)
+
+        def curvature():
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            return torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+
+        return kept_bytes(curvature, x.device)
+
+    assert kept(fused_act.nn) <= 1.001 * kept(torch.nn)  # Ours has a few scalars more.

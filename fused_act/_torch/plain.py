@@ -69,12 +69,17 @@ class Formula(NamedTuple):
 
     def backward(self, grad: Tensor, at: Tensor) -> Tensor:
         """`at` is the output if that is the source, and otherwise the activation's input."""
-        record = RECORDS[self.name]
-        if self.source != "output" and record.backward is not None:
-            return record.backward(grad, at, self.activation)
-        assert record.backward_from_output is not None
-        output = at if self.source == "output" else self.value(at)
-        return record.backward_from_output(grad, output, self.activation)
+        return derivative(self.activation, grad, at, self.source == "output")
+
+
+def derivative(activation: Activation, grad: Tensor, at: Tensor, at_output: bool = False) -> Tensor:
+    """`grad * act'(x)`, where `at` is x or act(x)."""
+    record = RECORDS[activation.name]
+    if not at_output and record.backward is not None:
+        return record.backward(grad, at, activation)
+    assert record.backward_from_output is not None
+    output = at if at_output else record.forward(at, activation)
+    return record.backward_from_output(grad, output, activation)
 
 
 def forward(formula: Formula, inputs: Sequence[Any], output: Tensor, bits: Sequence[Any]) -> None:
@@ -153,7 +158,10 @@ def double_backward(
     """Differentiates one of `backward`'s results, by the input, the gate and the gradient."""
     records = torch.is_grad_enabled()
     with torch.enable_grad():
-        operands: list[Any] = [t if t is None else _as_a_variable(t) for t in saved]
+        operands: list[Any] = [
+            _as_a_variable(each) if is_wanted else each
+            for each, is_wanted in zip(saved, wants, strict=True)
+        ]
         at, gate, grad = operands
         result = backward(formula, (), masks.detached, grad, Saved(at, gate=gate), of_gate)[of_gate]
     wanted: Any = [each for each, is_wanted in zip(operands, wants, strict=True) if is_wanted]

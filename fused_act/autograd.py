@@ -1,50 +1,35 @@
 """The core four as `torch.autograd.Function`s, on every back end.
 
-`functional` reaches the same forward and backward through a C++ node, which costs less per call.
+A Python node would double the cost of a small call, so `apply` records the C++ node that
+`functional` does. `forward` and `backward` serve torch.compile, and subclasses that extend them.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ._core.activation import Activation
-from ._core.backends import choice
-from ._core.extension import native
 from ._core.records import NAMED
 from ._core.routing import activate
+from ._torch import plain
 
 __all__ = ["LeakyReLUFunction", "ReLUFunction", "SigmoidFunction", "TanhFunction"]
 
 
 class _ActivationFunction(torch.autograd.Function):
     @classmethod
-    def _apply(cls, activation: Activation, input: Tensor) -> Tensor:
-        if native is not None and not is_dynamo_compiling():
-            operation = native.plan(choice.backend, activation, input)
-            if operation is not None:
-                # `plan` has ruled out the transforms that Function.apply would look for.
-                return super(torch.autograd.Function, cls).apply(input, activation.a, operation)  # type: ignore[misc]
-        return activate(activation, input)
+    def _apply(cls, activation: Activation, input: Tensor, *others: float) -> Tensor:
+        is_ours = cls.__module__ == __name__
+        return activate(activation, input) if is_ours else super().apply(input, *others)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.operation is not None:
-            return ctx.operation.backward(grad, ctx.saved_tensors), None, None
-        pullback = torch.func.vjp(lambda x: activate(ctx.activation, x), *ctx.saved_tensors)[1]
-        return *pullback(grad), *[None] * ctx.other_arguments
+        (input,) = ctx.saved_tensors
+        return plain.derivative(ctx.activation, grad, input), *[None] * ctx.other_arguments
 
 
-def _forward(
-    ctx: Any, activation: Activation, input: Tensor, operation: Any, other_arguments: int = 0
-) -> Tensor:
-    ctx.operation = operation
-    if operation is not None:
-        output, saved = operation.forward(input, ctx.needs_input_grad[0])
-        ctx.save_for_backward(*saved)
-        return output
-    # torch.compile skips `apply`, and traces `forward` and `backward` with the caller's arguments.
+def _forward(ctx: Any, activation: Activation, input: Tensor, other_arguments: int = 0) -> Tensor:
     ctx.activation, ctx.other_arguments = activation, other_arguments
     ctx.save_for_backward(input)
     # An exported graph keeps only `forward`, so that has to be differentiable by itself.
@@ -60,8 +45,8 @@ class ReLUFunction(_ActivationFunction):
         return cls._apply(NAMED["relu"], input)
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, _: float = 0.0, operation: Any = None) -> Tensor:
-        return _forward(ctx, NAMED["relu"], input, operation)
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        return _forward(ctx, NAMED["relu"], input)
 
 
 class LeakyReLUFunction(_ActivationFunction):
@@ -69,14 +54,12 @@ class LeakyReLUFunction(_ActivationFunction):
 
     @classmethod
     def apply(cls, input: Tensor, negative_slope: float = 0.01) -> Tensor:
-        return cls._apply(Activation("leaky_relu", negative_slope), input)
+        return cls._apply(Activation("leaky_relu", negative_slope), input, negative_slope)
 
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, slope: float | None = None, operation: Any = None
-    ) -> Tensor:
+    def forward(ctx: Any, input: Tensor, slope: float | None = None) -> Tensor:
         activation = NAMED["leaky_relu"] if slope is None else Activation("leaky_relu", slope)
-        return _forward(ctx, activation, input, operation, int(slope is not None))
+        return _forward(ctx, activation, input, int(slope is not None))
 
 
 class SigmoidFunction(_ActivationFunction):
@@ -87,8 +70,8 @@ class SigmoidFunction(_ActivationFunction):
         return cls._apply(NAMED["sigmoid"], input)
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, _: float = 0.0, operation: Any = None) -> Tensor:
-        return _forward(ctx, NAMED["sigmoid"], input, operation)
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        return _forward(ctx, NAMED["sigmoid"], input)
 
 
 class TanhFunction(_ActivationFunction):
@@ -99,5 +82,5 @@ class TanhFunction(_ActivationFunction):
         return cls._apply(NAMED["tanh"], input)
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, _: float = 0.0, operation: Any = None) -> Tensor:
-        return _forward(ctx, NAMED["tanh"], input, operation)
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        return _forward(ctx, NAMED["tanh"], input)

@@ -117,7 +117,7 @@ def leaky_relu(
     Args:
         negative_slope: the derivative below 0.
     """
-    return _fused(bind("leaky_relu", negative_slope), input, inplace, fusion)
+    return _fused(Activation("leaky_relu", negative_slope), input, inplace, fusion)
 
 
 @_elementwise

@@ -83,7 +83,7 @@ class LeakyReLU(nn.LeakyReLU):
         if torch.jit.is_scripting():
             return F.leaky_relu(input, self.negative_slope, self.inplace)
         else:
-            return activate(bind("leaky_relu", self.negative_slope), input, self.inplace)
+            return activate(Activation("leaky_relu", self.negative_slope), input, self.inplace)
 
 
 class Threshold(nn.Threshold):
@@ -143,7 +143,7 @@ class Hardshrink(nn.Hardshrink):
         if torch.jit.is_scripting():
             return F.hardshrink(input, self.lambd)
         else:
-            return activate(bind("hardshrink", self.lambd), input)
+            return activate(Activation("hardshrink", self.lambd), input)
 
 
 class Softshrink(nn.Softshrink):

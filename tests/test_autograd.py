@@ -73,7 +73,7 @@ def test_the_autograd_functions(target, name):
     assert_matches(FUNCTIONS[name], CASES[name].theirs, [grid(5, 13)])
     check_both_orders(target, FUNCTIONS[name], [leaf(9)])
     y = FUNCTIONS[name](leaf(2))
-    assert y.grad_fn.name().endswith("FunctionBackward") == (target.name != "torch")
+    assert y.grad_fn.name().startswith("Fused") == (target.name != "torch")
 
 
 @each_kind
@@ -297,3 +297,14 @@ def test_backward_runs_on_its_forwards_back_end(name):
     with fused_act.backend("torch"), torch.profiler.profile() as profile:
         torch.autograd.grad(y, x, grad)
     assert not [event.name for event in profile.events() if event.name.startswith("aten::")]
+
+
+def test_a_subclass_of_a_function_may_extend_its_backward():
+    class Doubled(autograd.TanhFunction):
+        @staticmethod
+        def backward(ctx, grad):
+            return autograd.TanhFunction.backward(ctx, 2 * grad)
+
+    x = torch.randn(5, requires_grad=True)
+    (grad,) = torch.autograd.grad(Doubled.apply(x).sum(), x)
+    torch.testing.assert_close(grad, 2 * (1 - x.detach().tanh() ** 2))

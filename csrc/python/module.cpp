@@ -173,32 +173,6 @@ py::object batch_norm_act(handle backend, handle activation, handle input, handl
   });
 }
 
-// A lone activation, for a torch.autograd.Function to run and to record.
-std::optional<Elementwise> plan(handle backend, handle activation, handle input) {
-  Arguments arguments;
-  const at::Tensor x = arguments.input(input);
-  const Formula formula = arguments.formula(activation);
-  const Kernels* kernels = arguments.kernels(backend, x);
-  if (!arguments.accepted() || arguments.torch_is_sooner(backend, kernels, x)) return std::nullopt;
-  return Elementwise(kernels, formula, {x});
-}
-
-std::pair<at::Tensor, Elementwise::Saved> planned_forward(const Elementwise& operation,
-                                                          const at::Tensor& input, bool saves) {
-  Elementwise::Saved saved;
-  at::Tensor output = operation.forward({input}, saves ? &saved : nullptr, {});
-  return {std::move(output), std::move(saved)};
-}
-
-at::Tensor planned_backward(
-    const Elementwise& operation, const at::Tensor& grad,
-    const std::array<std::optional<at::Tensor>, Elementwise::kSaved>& given) {
-  Elementwise::Saved saved;
-  for (size_t i = 0; i < saved.size(); ++i) saved[i] = given[i].value_or(at::Tensor());
-  const auto node = torch::autograd::get_current_node();
-  return operation.backward(grad, saved, {{true}, node ? node->next_edge(0) : Edge()})[0];
-}
-
 // Whether a chain keeps its tensors for backward, and not just bits or its output.
 py::object saves_operands(handle activation, handle gated, handle has_tail) {
   Arguments arguments;
@@ -287,10 +261,6 @@ PYBIND11_MODULE(_C, m) {
                                        {}};
   if (PyModule_AddFunctions(m.ptr(), fast_methods) != 0) throw py::error_already_set();
   m.attr("KERNEL_IDS") = kernel_ids = py::dict().release();
-  m.def("plan", torch::wrap_pybind_function(plan));
-  py::class_<Elementwise>(m, "Elementwise")
-      .def("forward", torch::wrap_pybind_function_no_gil(planned_forward))
-      .def("backward", torch::wrap_pybind_function_no_gil(planned_backward));
   py::class_<KernelDerivative>(m, "KernelDerivative")
       .def("backward", &KernelDerivative::backward, py::call_guard<py::gil_scoped_release>())
       .def("double_backward", &KernelDerivative::double_backward,

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 import torchvision
 import turns
 from architectures import ARCHITECTURES, HOME_MADE, IMAGE, PUBLIC, sample_input
-from peers import OURS, PEERS, UNCOMPILED
+from peers import OURS, PEERS, UNCOMPILED, is_product
 from torch import Tensor, nn
 
 import fused_act
@@ -156,7 +157,19 @@ def time_models(
             for kind, model in models.items()
         }
         row["peak_bytes"] = {kind: workload.peak_bytes(model) for kind, model in models.items()}
+    if trains and device.type == "cpu" and workload.precision == FP32:
+        row["products_share"] = products_share(steps["eager"])
     return row
+
+
+def products_share(step: Callable[[], object]) -> float:
+    """Of the step's time. `convert` leaves that part as it is."""
+    with torch.profiler.profile() as profile:
+        start = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - start
+    events = (event for event in profile.key_averages() if is_product(event.key))
+    return sum(event.self_cpu_time_total for event in events) / 1e6 / seconds
 
 
 def measure_monitor(precision: Precision, options: argparse.Namespace) -> dict[str, Any]:

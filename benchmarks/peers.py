@@ -12,14 +12,17 @@ from torch.utils import checkpoint
 
 import fused_act
 
-_COSTLY = ("mm", "convolution", "scaled_dot_product")
 _MEMORY_BUDGET = 0.5
 
 
+def is_product(name: str) -> bool:
+    """Of one of torch's operators: a matrix product, a convolution or attention."""
+    return any(part in name for part in ("mm", "convolution", "scaled_dot_product"))
+
+
 def _keeps_products(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-    is_costly = any(name in op.name() for name in _COSTLY)
     policy = checkpoint.CheckpointPolicy
-    return policy.MUST_SAVE if is_costly else policy.PREFER_RECOMPUTE
+    return policy.MUST_SAVE if is_product(op.name()) else policy.PREFER_RECOMPUTE
 
 
 def _checkpointed(model: nn.Module, architecture: Architecture, **options: Any) -> nn.Module:

@@ -14,6 +14,8 @@ import results
 
 ROOT = Path(__file__).parents[1]
 Row = dict[str, Any]
+# On some processors, torch is unusually slow at these.
+ANOMALOUS = ("elu", "selu", "celu", "softplus")
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
@@ -93,11 +95,18 @@ def scaling(rows: list[Row]) -> str:
     return table(header, map(line, rows))
 
 
-def means(rows: list[Row]) -> str:
+def means(all_rows: list[Row]) -> str:
+    rows = [row for row in all_rows if row["section"] == "wide"]
+    usual = [row for row in all_rows if row["pattern"] not in ANOMALOUS]
     groups = {"all": rows} | {
         name: [row for row in rows if row["group"] == name]
         for name in dict.fromkeys(row["group"] for row in rows)
     }
+    for name, section in (
+        ("all but ELUs and Softplus", "wide"),
+        ("those, with huge pages for torch too", "wide_huge_pages"),
+    ):
+        groups[name] = [row for row in usual if row["section"] == section]
 
     def line(name: str, members: list[Row]) -> tuple[Any, ...]:
         columns = ([row[key] for row in members] for key in ("against_eager", "against_best"))
@@ -110,7 +119,7 @@ def means(rows: list[Row]) -> str:
         )
 
     header = ("group", "cases", "against eager", "against the best peer", "lowest against eager")
-    return table(header, (line(*group) for group in groups.items()))
+    return table(header, (line(*group) for group in groups.items() if group[1]))
 
 
 def worst(rows: list[Row]) -> str:
@@ -167,20 +176,22 @@ def models(rows: list[Row]) -> str:
 
     columns = {key: column for key, column in MEASURES.items() if key in rows[0]}
     kinds = list(rows[0]["seconds"])
+    shares = {"products_share": "of it in products", "spread": "spread"}
+    shares = {key: title for key, title in shares.items() if key in rows[0]}
     lines = [
         [
             row["model"],
             row["batch"],
             *(cell(row, key, unit) for key, (_, unit) in columns.items()),
-            f"{row['spread']:.0%}",
+            *(f"{row[key]:.0%}" for key in shares),
         ]
         for row in rows
     ]
     if len(rows) > 3:
         changes = (" / ".join(mean_change(rows, key, k) for k in kinds[1:]) for key in columns)
-        lines.append(["geometric mean", "", *changes, ""])
+        lines.append(["geometric mean", "", *changes, *[""] * len(shares)])
     return f"Each cell is {' / '.join(kinds)}.\n\n" + table(
-        ("model", "batch", *(title for title, _ in columns.values()), "spread"), lines
+        ("model", "batch", *(title for title, _ in columns.values()), *shares.values()), lines
     )
 
 
@@ -211,7 +222,11 @@ def machine(stored: dict[str, Any]) -> str:
 
 
 def render(stored: dict[str, Any], name: str) -> str:
-    sections = {"means": ["wide"], "worst": ["wide"], "headline": list(PRECISIONS)}
+    sections = {
+        "means": ["wide", "wide_huge_pages"],
+        "worst": ["wide"],
+        "headline": list(PRECISIONS),
+    }
     sections["variations"] = ["variations", "avx2", "portable"]
     wanted = stored["runs"] if name == "machine" else sections.get(name, [name])
     rows = [row for section in wanted for row in stored["rows"] if row["section"] == section]

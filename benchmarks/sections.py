@@ -11,7 +11,7 @@ from fused_act._cli.patterns import IN_PLACE, PATTERNS
 from fused_act._core.records import RECORDS
 
 LEVEL = 0.97
-SEED = 509101931
+SEED = 270109085
 
 CORE = ("relu", "leaky_relu", "sigmoid", "tanh")
 PLAIN = [name for name in RECORDS if name in PATTERNS and PATTERNS[name].group == "plain"]
@@ -32,6 +32,7 @@ WITHOUT_AVX = {
     "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
 }
 ONLY_AVX2 = dict.fromkeys(WITHOUT_AVX, "AVX2") | {"ATEN_CPU_CAPABILITY": "avx2"}
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 Changes = dict[str, dict[str, Any]]
 """The fields of a case that each column changes."""
@@ -218,11 +219,12 @@ def sections(device: str) -> dict[str, Section]:
         "targets": Section(list(_cpu_targets())),
         "batch_norm": Section(list(_batch_norm(16, "float32"))),
         "wide": Section(list(_wide((16, 19, 22)))),
+        "wide_huge_pages": Section(list(_wide((16, 19, 22))), HUGE_PAGES),
         "variations": Section(list(_variations((1024, 1024), "float32", extra))),
         "avx2": Section(list(_every_pattern("AVX2")), ONLY_AVX2),
         "portable": Section(list(_every_pattern("portable")), WITHOUT_AVX),
         "interfaces": Section(list(_interfaces((TINY, (1024, 1024)), "float32"))),
         "scaling": Section(list(_scaling((4096, 16384, 40960), "float32"))),
         "compiled": Section(list(_compiled())),
-        "huge_pages": Section(large, {"THP_MEM_ALLOC_ENABLE": "1"}),
+        "huge_pages": Section(large, HUGE_PAGES),
     }

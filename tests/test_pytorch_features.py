@@ -150,6 +150,14 @@ def test_compiled_autograd_over_our_nodes(recompute):
     assert 0 < counts["captures"] < 3
 
 
+def test_a_gradient_from_compiled_autograd_can_be_differentiated():
+    x = torch.randn(4, 6, requires_grad=True)
+    loss = ours.relu(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    close(torch.autograd.grad(slope.square().sum(), x)[0], torch.zeros_like(x))
+
+
 @each("name", ["ReLU", "LeakyReLU", "Sigmoid"])
 def test_compiled_autograd_functions(name, x):
     function = getattr(fused_act.autograd, f"{name}Function")

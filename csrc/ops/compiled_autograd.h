@@ -10,16 +10,16 @@ namespace dynamo = torch::dynamo::autograd;
 using torch::autograd::variable_list;
 
 // The operation travels as an input of the graph, so one graph serves every size and setting.
-template <class Operation>
-at::Tensor boxed(const Operation& operation) {
-  const auto destroy = [](void* box) { delete static_cast<Operation*>(box); };
-  return at::from_blob(new Operation(operation), {sizeof(Operation)}, destroy,
+template <class Value>
+at::Tensor boxed(Value value) {
+  const auto destroy = [](void* box) { delete static_cast<Value*>(box); };
+  return at::from_blob(new Value(std::move(value)), {sizeof(Value)}, destroy,
                        at::TensorOptions(at::kByte));
 }
 
-template <class Operation>
-const Operation& unboxed(const at::Tensor& box) {
-  return *static_cast<const Operation*>(box.const_data_ptr());
+template <class Value>
+const Value& unboxed(const at::Tensor& box) {
+  return *static_cast<const Value*>(box.const_data_ptr());
 }
 
 // Records `backward(grads, arguments)` in the node's place.

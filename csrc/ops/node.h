@@ -73,6 +73,7 @@ template <class Operation>
 class BackwardNode final : public RecordedNode {
   using Variables = torch::autograd::variable_list;
   using Saved = Tensors<Operation::kSaved>;
+  using Boxed = std::pair<Operation, Edge>;
 
  public:
   explicit BackwardNode(Operation operation) : operation(std::move(operation)) {}
@@ -82,6 +83,7 @@ class BackwardNode final : public RecordedNode {
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (auto& variable : saved) variable.reset_data();
+    box_.reset();
   }
 
   const torch::autograd::SavedVariable& saved_variable(size_t position) const override {
@@ -91,7 +93,7 @@ class BackwardNode final : public RecordedNode {
   std::optional<MaskReplay> mask_replay() const override { return mask_replay_of(operation); }
 
   void compiled_args(compiled_autograd::dynamo::CompiledNodeArgs& inputs) const override {
-    box_ = compiled_autograd::boxed(operation);
+    box_ = compiled_autograd::boxed(Boxed{operation, anchor()});
     inputs.collect(box_);
     for (const auto& variable : saved) inputs.collect(variable, /*is_output=*/true);
   }
@@ -110,7 +112,8 @@ class BackwardNode final : public RecordedNode {
       const auto box = arguments.unpack<at::Tensor>();
       Saved tensors;
       std::copy_n(arguments.unpack<Variables>().begin(), tensors.size(), tensors.begin());
-      return run(compiled_autograd::unboxed<Operation>(box), grads[0], tensors, {wants, {}});
+      const auto& [operation, anchor] = compiled_autograd::unboxed<Boxed>(box);
+      return run(operation, grads[0], tensors, {wants, anchor});
     };
     Variables results =
         compiled_autograd::call(*this, tracer, backward, grads, std::move(arguments).vec());
@@ -126,8 +129,11 @@ class BackwardNode final : public RecordedNode {
   Variables apply(Variables&& grads) override {
     if (!grads[0].defined()) return Variables(Operation::kInputs);
     const std::lock_guard<std::mutex> lock(mutex_);
-    const size_t anchor = next_edge(0).is_valid() ? 0 : std::min<size_t>(3, num_outputs() - 1);
-    return run(operation, grads[0], unpacked(), {wanted(), next_edge(anchor)});
+    return run(operation, grads[0], unpacked(), {wanted(), anchor()});
+  }
+
+  Edge anchor() const {
+    return next_edge(next_edge(0).is_valid() ? 0 : std::min<size_t>(3, num_outputs() - 1));
   }
 
   static Variables run(const Operation& operation, const at::Tensor& grad, const Saved& tensors,

@@ -78,7 +78,9 @@ class SoftmaxOperation {
   at::Tensor readable(const at::Tensor& given, bool& is_transposed) const {
     const at::Tensor tensor = materialized(given);
     if (tensor.is_contiguous()) return tensor;
-    is_transposed = kernels_.gathers() && tensor.movedim(dim_, -1).is_contiguous();
+    const bool fits_the_cache = tensor.size(dim_) <= 4096;  // As a block of lines.
+    is_transposed =
+        kernels_.gathers() && fits_the_cache && tensor.movedim(dim_, -1).is_contiguous();
     return is_transposed ? tensor : tensor.contiguous();
   }
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._core.activation import Activation
-from ._core.records import NAMED
+from ._core.records import NAMED, RECORDS
 from ._core.routing import activate
 from ._torch import plain
 
@@ -25,16 +25,19 @@ class _ActivationFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (input,) = ctx.saved_tensors
-        return plain.derivative(ctx.activation, grad, input), *[None] * ctx.other_arguments
+        (at,) = ctx.saved_tensors
+        at_output = RECORDS[ctx.activation.name].backward_from_output is not None
+        return plain.derivative(ctx.activation, grad, at, at_output), *[None] * ctx.other_arguments
 
 
 def _forward(ctx: Any, activation: Activation, input: Tensor, other_arguments: int = 0) -> Tensor:
     ctx.activation, ctx.other_arguments = activation, other_arguments
-    ctx.save_for_backward(input)
     # An exported graph keeps only `forward`, so that has to be differentiable by itself.
     with torch.set_grad_enabled(torch.compiler.is_exporting()):
-        return activate(activation, input)
+        output = activate(activation, input)
+    # What torch keeps. ReLU's output is positive where its input is.
+    ctx.save_for_backward(input if RECORDS[activation.name].torch_saves_input else output)
+    return output
 
 
 class ReLUFunction(_ActivationFunction):

@@ -308,3 +308,13 @@ def test_a_subclass_of_a_function_may_extend_its_backward():
     x = torch.randn(5, requires_grad=True)
     (grad,) = torch.autograd.grad(Doubled.apply(x).sum(), x)
     torch.testing.assert_close(grad, 2 * (1 - x.detach().tanh() ** 2))
+
+
+def test_a_subclass_that_shifts_the_input_keeps_its_second_derivative():
+    class Shifted(autograd.SigmoidFunction):
+        @staticmethod
+        def forward(ctx, x):
+            return autograd.SigmoidFunction.forward(ctx, x + 1)
+
+    x = torch.randn(5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(Shifted.apply, [x])

@@ -70,6 +70,7 @@ model, x = torch.nn.Sequential(*layers), torch.randn(1024, 256)
 before = kept_bytes(lambda: model(x).sum(), x.device)
 fused_act.convert(model)
 assert kept_bytes(lambda: model(x).sum(), x.device) < 0.6 * before
+assert "kept for backward" in fused_act.explain(model, x)
 with fused_act.monitor(model) as health:
     fused_act.functional.relu(model(x)).sum().backward()
 assert len(health.report().layers) == 4

@@ -35,7 +35,7 @@ if native:
     native.KERNEL_IDS.update({name: (position, name) for name, position in KERNEL_IDS.items()})
 
 problem = _cause and (
-    f"fused_act's extension is unavailable: {_cause}. With GCC or Clang installed, "
+    f"fused_act's extension is unavailable: {_cause.rstrip('.')}. With GCC or Clang installed, "
     "rebuild it from the fused_act checkout with "
     "`pip install --force-reinstall --no-deps --no-cache-dir .`"
 )

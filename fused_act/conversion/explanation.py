@@ -40,17 +40,18 @@ def explain(model: nn.Module, /, *example_inputs: Any, **example_keywords: Any) 
             that call, and a training step is measured with and without the conversion.
     """
     require_module(model)
-    trials, notes = None, []
-    if (example_inputs or example_keywords) and extension.native:
+    trials, notes = None, [f"{extension.problem}."] * (extension.native is None)
+    if example_inputs or example_keywords:
         converted = {
             path: conversion.recomputes
             for path, module in model.named_modules()
             if (conversion := conversion_of(module))
         }
         try:
-            trials = verification.rehearse(
-                model, example_inputs, example_keywords, converted, False
-            )[1]
+            if extension.native:
+                trials = verification.rehearse(
+                    model, example_inputs, example_keywords, converted, False
+                )[1]
             notes.append(measuring.compare(model, example_inputs, example_keywords))
         except CannotCopy as reason:
             notes.append(f"Nothing was run or measured: {reason}.")
@@ -184,7 +185,7 @@ class _Reading(NamedTuple):
 
     def _site_hindrance(self, routine: Routine, site: Site) -> str | None:
         if extension.native is None:
-            return extension.problem
+            return "there are no kernels"
         if reason := self.obstacle or is_refused(refusals(self.module), site):
             return reason
         if conversion_of(self.module) is None:

@@ -70,7 +70,9 @@ RunLoop choose_lone_loop(const Launch& launch) {
 template <class Act, class T>
 RunLoop choose_pipeline_loop(const Launch& launch) {
   constexpr bool kIsUsualType = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
-  constexpr bool kHasAll = kIsTuned && Act::kIsCommon && kIsUsualType;
+  constexpr bool kIsCommonest = std::is_same_v<Act, Threshold> || std::is_same_v<Act, Silu>;
+  constexpr bool kHasAll =
+      kIsTuned && (kIsUsualType ? Act::kIsCommon : kIsCommonest && std::is_same_v<T, Half>);
   if constexpr (Act::kLearned == 0) {
     constexpr Variant kVariant =
         kIsTuned && kIsSmooth<Act> && Act::kIsCommon ? Variant::kUsual : Variant::kCompact;

@@ -12,9 +12,12 @@ class CpuKernels final : public Kernels {
   explicit CpuKernels(const Loops& loops) : loops_(loops) {}
 
   bool gathers() const override { return true; }
+  bool discards() const override { return true; }
   Partials partials(const Launch&) const override { return {}; }
   void run(const Launch& launch, Stream) const override;
   void run(const ChannelLaunch& launch, Stream) const override;
+  bool run_in_slabs(const Launch& summing, const ChannelLaunch& step,
+                    const Launch& applying) const override;
   int64_t workspace_bytes(const SoftmaxLaunch&) const override { return 0; }
   void run(const SoftmaxLaunch& launch, Stream) const override;
 

@@ -85,17 +85,25 @@ inline Tiling plan_overlapping_rows(const Box& box) {
   return tiling;
 }
 
+inline int64_t tile_area(const Box& box) {
+  return std::clamp<int64_t>(box.size / 16, kElementsPerThread / 2, 1 << 17);
+}
+
+inline bool is_buffered(const Launch& launch) {
+  return has_repeated_operand(launch) || gathers(launch);
+}
+
 inline Tiling plan(const Launch& launch, int threads) {
   Box box = launch.box;
   if (overlaps_last_pack(launch)) return plan_overlapping_rows(box);
   if (!follows_strided_rows(box)) box.row = 0;  // Then a run finds its own gaps.
-  const int64_t area = std::clamp<int64_t>(box.size / 16, kElementsPerThread / 2, 1 << 17);
+  const int64_t area = tile_area(box);
   const int64_t narrowest = narrowest_width(box, kPack), unit = width_unit(launch, box);
   const auto [fewest, most] = column_limits(launch, box);
   const int64_t rows = std::clamp<int64_t>(box.size / narrowest_width(box, unit), 1, 32);
   int64_t columns = std::min(std::max(area / rows, fewest), most);
   if (box.row) columns = std::min(columns, box.row);
-  if (box.row != launch.box.row || has_repeated_operand(launch) || gathers(launch))
+  if (box.row != launch.box.row || is_buffered(launch))
     columns = std::min<int64_t>(columns, kBufferedColumns);
   Tiling tiling = tile(box, columns / kPack * kPack, narrowest <= columns ? kPack : unit);
   // Threads take equal numbers of tiles, so the last ones must not be much smaller.

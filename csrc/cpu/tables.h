@@ -10,9 +10,9 @@
 
 namespace fused_act::cpu {
 
-// How many channels a tile can touch. It leaves that many sums, from its first channel on.
-inline int64_t channels_per_tile(const Box& box, const Tiling& tiling) {
-  return std::min(box.channels, (tiling.tile_columns + box.inner - 2) / box.inner + 1);
+// How many of a slab's `channels` a tile can touch. It leaves that many sums, from its first on.
+inline int64_t channels_per_tile(const Box& box, const Tiling& tiling, int64_t channels) {
+  return std::min(channels, (tiling.tile_columns + box.inner - 2) / box.inner + 1);
 }
 
 // T is the element type, and S the entries'.

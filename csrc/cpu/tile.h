@@ -2,6 +2,7 @@
 #pragma once
 
 #include "copies.h"
+#include "slabs.h"
 #include "tables.h"
 
 namespace fused_act::cpu {
@@ -29,9 +30,10 @@ class TileRunner {
         tables_(launch) {}
 
   // Leaves each sum for `channels` channels from the tile's first on, and the two `apart`.
-  void run(int64_t sample, int64_t tile, S* sums, int64_t channels, int64_t apart) {
-    const int64_t column = tile % tiling_.column_tiles * tiling_.tile_columns;
-    const int64_t columns = std::min(tiling_.tile_columns, tiling_.width - column);
+  void run(const Slab& slab, int64_t tile, S* sums, int64_t channels, int64_t apart) {
+    const int64_t sample = slab.sample, offset = tile % tiling_.column_tiles * tiling_.tile_columns;
+    const int64_t column = slab.first_channel * box_.inner + offset;
+    const int64_t columns = std::min(tiling_.tile_columns, slab.columns(box_, tiling_) - offset);
     if (has_channels(launch_)) tables_.enter(sample, column, columns);
     const int64_t height = tiling_.tile_rows * tiling_.width;
     const int64_t corner = sample * box_.size + tile / tiling_.column_tiles * height + column;
@@ -91,6 +93,7 @@ class TileRunner {
       run.strides[slot] = 0;
       run.gaps[slot] = operand.gap;
       run.ahead[slot] = 0;
+      if (operand.repeated && slot >= kFirstWritten) run.operands[slot] = buffers_[slot];
       if (!operand.data || operand.repeated) continue;
       const bool holds_gap = gaps_inside_ && operand.gap != 0 && before_gap < count;
       if (!partial && !holds_gap && !operand.strides) {
@@ -127,7 +130,7 @@ class TileRunner {
     loop_(launch_, run);
 
     for (int slot = kFirstWritten; slot < kSlots; ++slot) {
-      if (run.operands[slot] == buffers_[slot])
+      if (run.operands[slot] == buffers_[slot] && !launch_.operands[slot].repeated)
         scatter(buffers_[slot], rows_of(launch_.operands[slot]));
     }
     for (int i = 0; i < kMasks; ++i) {

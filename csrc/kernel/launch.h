@@ -32,7 +32,8 @@ struct Strides {
 struct Operand {
   void* data = nullptr;
   int64_t gap = 0;
-  bool repeated = false;  // Instead, `data` is kRepeatedLength copies of every element's value.
+  // Instead, `data` is kRepeatedLength copies of every element's value. What is written is lost.
+  bool repeated = false;
   const Strides* strides = nullptr;  // Instead, for a back end that `gathers`.
 };
 
@@ -249,9 +250,17 @@ class Kernels {
   // Whether it can read an operand that has `strides`.
   virtual bool gathers() const { return false; }
   virtual bool widens_softmax() const { return false; }
+  // Whether it can do without the memory of a written operand that is `repeated`.
+  virtual bool discards() const { return false; }
   virtual Partials partials(const Launch& launch) const = 0;
   virtual void run(const Launch& launch, Stream stream) const = 0;
   virtual void run(const ChannelLaunch& launch, Stream stream) const = 0;
+  // A norm's three steps, a few channels at a time, so that the last finds its operands in the
+  // cache. False, with nothing done, where that is not possible.
+  virtual bool run_in_slabs(const Launch& /*summing*/, const ChannelLaunch&,
+                            const Launch& /*applying*/) const {
+    return false;
+  }
   virtual int64_t workspace_bytes(const SoftmaxLaunch& launch) const = 0;
   virtual void run(const SoftmaxLaunch& launch, Stream stream) const = 0;
 };

@@ -104,38 +104,69 @@ void Call::bind_mask(Mask mask, const at::Tensor& given) {
   launch.masks[mask] = const_cast<uint8_t*>(held_.back().const_data_ptr<uint8_t>());
 }
 
-void Call::start() {
+void Call::discard(Slot slot) {
+  if (kernels_.discards()) {
+    launch.operands[slot].repeated = true;
+  } else {
+    held_.push_back(layout_.empty());
+    write(slot, held_.back());
+  }
+}
+
+const Launch& Call::bound_launch() {
   // Only now, as a Call may have been moved.
   for (int slot = 0; slot < kFirstWritten; ++slot) {
     if (strides_[slot]) launch.operands[slot].strides = &*strides_[slot];
   }
-  kernels_.run(launch, current_stream(layout_.options().device()));
+  return launch;
+}
+
+void Call::copy_back() const {
   for (const auto& [tensor, result] : copies_back_) tensor.copy_(result);
 }
 
-PartialSums Call::run() {
+PartialSums Call::allocate_sums() {
   const int count = launch.sum_count();
-  if (count == 0) {
-    if (layout_.size() > 0) start();
-    return {};
-  }
-  const int64_t channels = launch.box.samples * launch.box.channels;
+  if (count == 0) return {};
+  const int64_t size = count * launch.box.samples * launch.box.channels;
   const at::TensorOptions options = layout_.options().dtype(torch_dtype(launch.sum_dtype()));
-  at::Tensor sums;
-  Partials shape;
-  if (layout_.size() == 0) {
-    sums = at::zeros({count * channels}, options);
-  } else {
-    shape = kernels_.partials(launch);
-    sums = allocate(count * channels * shape.per_channel(), options);
-    launch.partials = sums.mutable_data_ptr();
-    start();
+  const bool is_empty = layout_.size() == 0;
+  const Partials shape = is_empty ? Partials() : kernels_.partials(bound_launch());
+  const at::Tensor sums =
+      is_empty ? at::zeros({size}, options) : allocate(size * shape.per_channel(), options);
+  launch.partials = sums.mutable_data_ptr();
+  return {sums, {launch.partials, launch.sum_dtype(), count, shape, launch.box.channels}};
+}
+
+PartialSums Call::run_into(PartialSums partial) {
+  if (layout_.size() == 0) return partial;
+  kernels_.run(bound_launch(), current_stream(layout_.options().device()));
+  copy_back();
+  if (const Partials shape = partial.sums.shape; shape.per_channel() > kMostPartials) {
+    const at::Tensor pieces =
+        partial.memory.view({-1, shape.groups, launch.box.channels, shape.pieces});
+    partial.memory = pieces.sum({1, 3}).view(-1);
+    partial.sums.data = partial.memory.const_data_ptr();
+    partial.sums.shape = {};
   }
-  if (shape.per_channel() > kMostPartials) {
-    sums = sums.view({-1, shape.groups, launch.box.channels, shape.pieces}).sum({1, 3}).view(-1);
-    shape = {};
+  return partial;
+}
+
+PartialSums Call::run() { return run_into(allocate_sums()); }
+
+void Call::run_then(ChannelLaunch step, Call* next) {
+  PartialSums partial = allocate_sums();
+  step.sums = partial.sums;
+  if (next && layout_.size() > 0 &&
+      kernels_.run_in_slabs(bound_launch(), step, next->bound_launch())) {
+    copy_back();
+    return next->copy_back();
   }
-  return {sums, {sums.const_data_ptr(), launch.sum_dtype(), count, shape, launch.box.channels}};
+  partial = run_into(std::move(partial));
+  if (step.group > 0) partial = added_up(partial);
+  step.sums = partial.sums;
+  if (step.channels > 0) kernels_.run(step, current_stream(layout_.options().device()));
+  if (next) next->run();
 }
 
 PartialSums Call::added_up(PartialSums partial) const {

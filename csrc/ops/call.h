@@ -38,7 +38,12 @@ class Call {
     if (tensor.defined()) bind_mask(mask, tensor);
   }
 
+  // For a pass that is run for its masks alone.
+  void discard(Slot slot);
+
   PartialSums run();
+  // Runs this pass, then `step` on its sums, then any pass that reads what `step` wrote.
+  void run_then(ChannelLaunch step, Call* next);
   // What `run` returned, as one sum for each channel.
   PartialSums added_up(PartialSums partial) const;
   void add_up(const PartialSums& partial, PerChannel first, PerChannel second = {}) const;
@@ -50,7 +55,10 @@ class Call {
   void bind_written(Slot slot, const at::Tensor& tensor);
   void bind_table(Table table, const at::Tensor& tensor);
   void bind_mask(Mask mask, const at::Tensor& tensor);
-  void start();
+  const Launch& bound_launch();
+  void copy_back() const;
+  PartialSums allocate_sums();
+  PartialSums run_into(PartialSums partial);
   bool place(Slot slot, const at::Tensor& tensor, bool written);
   at::Tensor conformed(const at::Tensor& tensor, at::IntArrayRef sizes) const;
 

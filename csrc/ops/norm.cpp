@@ -56,10 +56,9 @@ class NormAct {
 
     if (kernels_) {
       const at::Tensor input = layout_.densified(materialized(inputs[kMain]));
-      compute_statistics(input, inputs, statistics);
       Call call = forward_call(features, statistics, input, inputs[kItsResidual], output);
       for (const Mask mask : {kPassed, kPositive}) call.mask(mask, masks[mask]);
-      call.run();
+      run_after_statistics(call, input, inputs, statistics);
     } else {
       plain::norm_forward(formula_, features, settings_, inputs, running_, output, statistics,
                           masks);
@@ -110,11 +109,10 @@ class NormAct {
     const at::Tensor& grad_z = grads[stores_grad_z && !wants[kItsResidual] ? kMain : kItsResidual];
     Call first = backward_call(
         (sums_wanted ? kWantSums : 0) | (wants[kMain] && !two_passes ? kWantInput : 0), grad_z);
-    const PartialSums partial = first.run();
-    if (!sums_wanted) return grads;
-
-    const at::Tensor tables = finish_backward(first, partial, statistics, saved, wants, grads);
-    if (!two_passes) return grads;
+    if (!sums_wanted) {
+      first.run();
+      return grads;
+    }
     const auto from_grad_z = [&] {
       Call call = prepare(Formula(), Pass::kBackward, kWithNorm | kWantInput | kThroughStatistics,
                           statistics);
@@ -123,11 +121,11 @@ class NormAct {
       call.write(kOutput, grads[kMain]);
       return call;
     };
-    Call second =
-        stores_grad_z ? from_grad_z() : backward_call(kWantInput | kThroughStatistics, {});
-    second.launch.tables[kGradLinear] = per_channel(tables, channels_, 0);
-    second.launch.tables[kGradConstant] = per_channel(tables, channels_, 1);
-    second.run();
+    std::optional<Call> second;
+    if (two_passes)
+      second.emplace(stores_grad_z ? from_grad_z()
+                                   : backward_call(kWantInput | kThroughStatistics, {}));
+    run_backward(first, second ? &*second : nullptr, statistics, saved, wants, grads);
     return grads;
   }
 
@@ -170,14 +168,12 @@ class NormAct {
     return fits ? tensor : layout_.densified(materialized(tensor));
   }
 
-  // Fills in the parameters' gradients, and returns the tables kGradLinear and kGradConstant.
-  at::Tensor finish_backward(const Call& call, PartialSums partial, const at::Tensor& statistics,
-                             const Saved& saved, const std::array<bool, kInputs>& wants,
-                             Inputs& grads) const {
+  // The first pass's sums give the parameters' gradients, and the second pass's tables.
+  void run_backward(Call& first, Call* second, const at::Tensor& statistics, const Saved& saved,
+                    const std::array<bool, kInputs>& wants, Inputs& grads) const {
     const bool by_group = settings_.groups > 0;
-    if (by_group) partial = call.added_up(partial);
     const at::Tensor tables = empty_table(by_group ? 4 : 2);
-    ChannelLaunch norm = norm_launch(ChannelStep::kNormBackward, partial.sums, statistics);
+    ChannelLaunch norm = norm_launch(ChannelStep::kNormBackward, statistics);
     norm.grad_linear = per_channel(tables, channels_, 0);
     norm.grad_constant = per_channel(tables, channels_, 1);
     const auto place = [&](size_t input, int64_t row) {
@@ -187,13 +183,16 @@ class NormAct {
     };
     norm.grad_weight = place(kItsWeight, 2);
     norm.grad_bias = place(kItsBias, 3);
-    run(norm);
+    if (second) {
+      second->launch.tables[kGradLinear] = norm.grad_linear;
+      second->launch.tables[kGradConstant] = norm.grad_constant;
+    }
+    first.run_then(norm, second);
     if (by_group && (wants[kItsWeight] || wants[kItsBias])) {
       const at::Tensor sums = tables.view({4, -1, norm.parameters}).narrow(0, 2, 2).sum(1);
       if (wants[kItsWeight]) grads[kItsWeight] = sums[0];
       if (wants[kItsBias]) grads[kItsBias] = sums[1];
     }
-    return tables;
   }
 
   // What comes back from saved-tensor hooks need not be what was saved.
@@ -232,8 +231,7 @@ class NormAct {
     return call;
   }
 
-  ChannelLaunch norm_launch(ChannelStep step, const Sums& sums,
-                            const at::Tensor& statistics) const {
+  ChannelLaunch norm_launch(ChannelStep step, const at::Tensor& statistics) const {
     ChannelLaunch norm;
     norm.step = step;
     norm.channels = channels_;
@@ -244,46 +242,42 @@ class NormAct {
     norm.count = double(layout_.size()) / channels_;
     norm.momentum = settings_.momentum;
     norm.eps = settings_.eps;
-    norm.sums = sums;
     for (int i = 0; i < kStatistics; ++i)
       norm.statistics[i] = per_channel(statistics, channels_, i);
     return norm;
   }
 
-  void run(const ChannelLaunch& norm) const {
-    if (channels_ > 0) kernels_->run(norm, current_stream(layout_.options().device()));
-  }
-
-  void compute_statistics(const at::Tensor& input, const Inputs& inputs,
-                          const at::Tensor& statistics) const {
-    PartialSums moments;
-    PerChannel pivot;
-    at::Tensor pivots;
-    if (settings_.training && layout_.size() > 0) {
-      // Moments about each channel's first element do not cancel, however large the mean.
-      Call call(*kernels_, layout_, Formula().launch(layout_.dtype(), box_), Pass::kMoments);
-      call.read(kInput, input);
-      pivot = {call.launch.operands[kInput].data, layout_.dtype(), box_.inner};
-      if (box_.samples > 1) {
-        pivots =
-            input.as_strided({box_.samples, box_.channels}, {box_.size, box_.inner}).contiguous();
-        pivot = per_channel(pivots.view(-1));
-      }
-      call.launch.tables[kCenter] = pivot;
-      moments = settings_.groups > 0 ? call.added_up(call.run()) : call.run();
-      for (const at::Tensor& updated : running_) {
-        if (updated.defined()) updated.mutable_data_ptr();  // Ends any copy-on-write sharing.
-      }
-    }
+  void run_after_statistics(Call& forward, const at::Tensor& input, const Inputs& inputs,
+                            const at::Tensor& statistics) const {
     const at::Tensor weight = materialized_if_defined(inputs[kItsWeight]);
     const at::Tensor bias = materialized_if_defined(inputs[kItsBias]);
-    ChannelLaunch norm = norm_launch(ChannelStep::kNormForward, moments.sums, statistics);
-    norm.pivot = pivot;
+    const bool from_batch = settings_.training && layout_.size() > 0;
+    for (const at::Tensor& updated : running_) {
+      if (from_batch && updated.defined()) updated.mutable_data_ptr();  // Ends copy-on-write.
+    }
+    ChannelLaunch norm = norm_launch(ChannelStep::kNormForward, statistics);
     norm.running_mean = per_channel(running_[0]);
     norm.running_var = per_channel(running_[1]);
     norm.weight = per_channel(weight);
     norm.bias = per_channel(bias);
-    run(norm);
+    if (!from_batch) {
+      if (channels_ > 0) kernels_->run(norm, current_stream(layout_.options().device()));
+      forward.run();
+      return;
+    }
+
+    // Moments about each channel's first element do not cancel, however large the mean.
+    Call moments(*kernels_, layout_, Formula().launch(layout_.dtype(), box_), Pass::kMoments);
+    moments.read(kInput, input);
+    norm.pivot = {moments.launch.operands[kInput].data, layout_.dtype(), box_.inner};
+    at::Tensor pivots;
+    if (box_.samples > 1) {
+      pivots =
+          input.as_strided({box_.samples, box_.channels}, {box_.size, box_.inner}).contiguous();
+      norm.pivot = per_channel(pivots.view(-1));
+    }
+    moments.launch.tables[kCenter] = norm.pivot;
+    moments.run_then(norm, &forward);
   }
 
   const Kernels* kernels_;

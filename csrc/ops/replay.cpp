@@ -1,6 +1,7 @@
 #include "replay.h"
 
-#include "elementwise.h"
+#include "call.h"
+#include "node.h"
 
 namespace fused_act {
 
@@ -9,11 +10,18 @@ std::optional<MaskReplay> mask_replay(const Kernels* kernels, const Formula& for
   const bool is_leaky = formula.is<LeakyRelu>() && formula.a > 0;
   const bool keeps_the_sign = formula.features() == 0 && (formula.is_relu() || is_leaky);
   if (!kernels || !(features & kFromMasks) || !keeps_the_sign) return std::nullopt;
-  const size_t mask = is_leaky ? kPositive : kPassed;
+  const Mask mask = is_leaky ? kPositive : kPassed;
   const auto run = [=](const at::Tensor& output) {
-    Elementwise::Saved saved;
-    Elementwise(kernels, formula, {output}).forward({output}, &saved, {});
-    return saved[Elementwise::kItsPassed + mask];
+    const KernelScope scope(output.device());
+    const Layout layout(output);
+    Call call(*kernels, layout, formula.launch(layout.dtype(), layout.box()), Pass::kForward);
+    call.launch.features = formula.saving_masks();
+    const at::Tensor bits = layout.empty_mask();
+    call.read(kInput, output);
+    call.mask(mask, bits);
+    call.discard(kOutput);
+    call.run();
+    return bits;
   };
   return MaskReplay{first_position + mask, run};
 }

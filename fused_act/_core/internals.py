@@ -1,5 +1,7 @@
 """The private functions of torch that the package calls, so that a new release breaks one file."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch._C._dynamo import eval_frame
@@ -26,6 +28,17 @@ saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 saved_tensor_hooks_are_allowed = _C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def run_unseen[T](function: Callable[[], T]) -> T:
+    """By autograd, autocast and function modes. `torch.no_grad` would cost six Python calls."""
+    records = torch.is_grad_enabled()
+    try:
+        _C._set_grad_enabled(False)
+        with autocast_off(), torch_function_off():
+            return function()
+    finally:
+        _C._set_grad_enabled(records)
 
 
 def is_in_backward() -> bool:

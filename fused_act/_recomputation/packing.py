@@ -117,20 +117,21 @@ class Packer:
             self._checks.saved_tensors = self.saved_tensors
 
     def settle(self) -> None:
-        if not self._waiting:
-            return
+        if self._waiting:
+            internals.run_unseen(self._settle_waiting)
+
+    def _settle_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        with internals.autocast_off(), internals.torch_function_off(), torch.no_grad():
-            for position, value, tensor, source in waiting:
-                if not value.is_unchanged:
-                    continue
-                if not hasattr(source, "next_functions"):
-                    self._compact(value, source)
-                elif value.tensor is None:
-                    if not self._passes(position, value.kind, value, tensor):
-                        value.keep_after_all(tensor)
-                elif not self._drop(position, value, tensor, source):
-                    self._drop_mask(position, value, source)
+        for position, value, tensor, source in waiting:
+            if not value.is_unchanged:
+                continue
+            if not hasattr(source, "next_functions"):
+                self._compact(value, source)
+            elif value.tensor is None:
+                if not self._passes(position, value.kind, value, tensor):
+                    value.keep_after_all(tensor)
+            elif not self._drop(position, value, tensor, source):
+                self._drop_mask(position, value, source)
 
     def forget(self) -> None:
         """Every saved tensor keeps its hook, which must not keep a node."""

@@ -50,7 +50,7 @@ class Search:
 
     @property
     def kind(self) -> Hashable:
-        return (*self._steps, self._tensor.dtype, self._tensor.device.type, self._value.version)
+        return (*self._steps, self._tensor.dtype, self._tensor.get_device(), self._value.version)
 
     def recipe(self) -> Recipe:
         if self._value.version != self._version_at_birth():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._core import internals
 
+_CPU = torch.device("cpu")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -105,10 +106,7 @@ class Value:
         """Hooks switch off autograd's own check for writes."""
         if self._witness is not None and self._witness._version != self.version:
             self._refuse(self._witness)
-        if self.tensor is not None:
-            return self.tensor
-        with internals.autocast_off(), internals.torch_function_off(), torch.no_grad():
-            return self._read()
+        return internals.run_unseen(self._read) if self.tensor is None else self.tensor
 
     def _read(self) -> Tensor:
         """Computes it once for all its readers, and lets go of it after the last."""
@@ -116,7 +114,7 @@ class Value:
             return self.unpack()
         if self.readers <= 1:
             return self.compute(Value._read)
-        stream = self.device.type != "cpu" and torch.accelerator.current_stream(self.device)
+        stream = self.device != _CPU and torch.accelerator.current_stream(self.device)
         cached = self._cached
         if cached is None:
             self._unread = self.readers

@@ -1,7 +1,7 @@
 // The pipeline over one run, and the choice of loop for a launch.
 #pragma once
 
-#include "common_backwards.h"
+#include "common_passes.h"
 #include "moments_loop.h"
 #include "run_io.h"
 
@@ -17,7 +17,7 @@ constexpr bool kSkipsRounding = Act::kSelects && std::is_same_v<T, BFloat16>;
 
 template <class Act, class T, Pass kPass, Features kPossible, Variant kVariant = Variant::kUsual>
 void pipeline_loop(const Launch& launch, const Run& run) {
-  constexpr bool kExact = kPossible == kLoneFeatures && kSkipsRounding<Act, T>;
+  constexpr bool kExact = !(kPossible & ~kLoneFeatures) && kSkipsRounding<Act, T>;
   using Io = std::conditional_t<kVariant == Variant::kGappedInput, GappedIo<T>,
                                 RunIo<T, kExact, kVariant == Variant::kCompact ? 2 : 4>>;
   Scalars<Wide<T>> scalars = launch.scalars.as<Wide<T>>();
@@ -25,15 +25,19 @@ void pipeline_loop(const Launch& launch, const Run& run) {
   const Pipeline<Act, Io, kPossible> pipeline(
       kVariant == Variant::kEveryFeature ? kPossible : launch.features, scalars);
   for (Io io(run); io.has_row(); io.next_row()) {
-    for (; io.has_pack(); io.next_pack()) pipeline.template run<kPass>(io);
+    while (io.start_block()) {
+      do {
+        pipeline.template run<kPass>(io);
+        io.next_pack();
+      } while (io.has_pack());
+    }
   }
 }
 
-template <class Act, class T, Features... kEach>
-RunLoop find_backward_loop([[maybe_unused]] Features features, FeatureList<kEach...>) {
+template <class Act, class T, Pass kPass, Features... kEach>
+RunLoop find_own_loop([[maybe_unused]] Features features, FeatureList<kEach...>) {
   RunLoop loop = nullptr;
-  ((loop = features == kEach ? pipeline_loop<Act, T, Pass::kBackward, kEach, Variant::kEveryFeature>
-                             : loop),
+  ((loop = features == kEach ? pipeline_loop<Act, T, kPass, kEach, Variant::kEveryFeature> : loop),
    ...);
   return loop;
 }
@@ -62,7 +66,11 @@ RunLoop choose_lone_loop(const Launch& launch) {
     const auto is_exact = [](double limit) { return float(T(limit)) == float(limit); };
     const bool rounds = std::is_same_v<Act, Hardtanh> && kSkipsRounding<Act, T> &&
                         !(is_exact(launch.scalars.a) && is_exact(launch.scalars.b));
-    return rounds ? nullptr : loop_for<Act, T, kLoneFeatures>(launch);
+    if (rounds) return nullptr;
+    if constexpr (Act::kShape != Shape::kSmooth) {  // So little work that any test would show.
+      if (!launch.features) return pipeline_loop<Act, T, Pass::kForward, 0>;
+    }
+    return loop_for<Act, T, kLoneFeatures>(launch);
   }
 }
 
@@ -81,21 +89,29 @@ RunLoop choose_pipeline_loop(const Launch& launch) {
   }
   if constexpr (Act::kIsCommon) {
     if (reads_across_gaps(launch)) {
-      if constexpr (kIsTuned && !kIsSmooth<Act>) {  // So little work that any test would show.
+      if constexpr (kIsTuned && !kIsSmooth<Act>) {
         if (!launch.features)
           return pipeline_loop<Act, T, Pass::kForward, 0, Variant::kGappedInput>;
       }
       return pipeline_loop<Act, T, Pass::kForward, kGappedFeatures, Variant::kGappedInput>;
     }
   }
+  if constexpr (Act::kShape == Shape::kRectified && !std::is_same_v<Act, Threshold>) {
+    // A mask hides which rectifier wrote it.
+    if (launch.pass == Pass::kBackward && launch.features & kFromMasks)
+      return choose_pipeline_loop<Threshold, T>(launch);
+  }
+  if constexpr (kHasAll) {
+    const RunLoop own =
+        launch.pass == Pass::kForward
+            ? find_own_loop<Act, T, Pass::kForward>(launch.features, kCommonForwards<Act>)
+            : find_own_loop<Act, T, Pass::kBackward>(launch.features, kCommonBackwards<Act>);
+    if (own) return own;
+  }
   if constexpr (kIsTuned) {
     if (const RunLoop loop = choose_lone_loop<Act, T>(launch)) return loop;
   }
   if constexpr (kHasAll) {
-    if (launch.pass == Pass::kBackward) {
-      const RunLoop own = find_backward_loop<Act, T>(launch.features, kCommonBackwards<Act>);
-      if (own) return own;
-    }
     if (const RunLoop loop = loop_for<Act, T, kUngatedFeatures>(launch)) return loop;
     if (const RunLoop loop = loop_for<Act, T, kChainFeatures>(launch)) return loop;
     return loop_for<Act, T, kNormFeatures>(launch);

@@ -35,16 +35,21 @@ def rounds(options: argparse.Namespace) -> int:
 
 
 def run(device: str, prepare: Prepare, jobs: Sequence[tuple[str, Any]]) -> Iterator[Row]:
-    """Times each section's jobs, and stores every row as it comes."""
+    """Times each section's jobs. A GPU's rows are stored as they come, as it runs to a deadline.
+
+    A CPU's are stored by the section, so that an interrupt does not cut a published table short.
+    """
     work = [job for _, job in jobs]
     if device == "cpu":
         timed: Any = enumerate(isolated(device, _prepare_and_time, prepare, job) for job in work)
     else:
         timed = _in_workers(prepare, work)
     rows = {}
+    last_of_section = {section: position for position, (section, _) in enumerate(jobs)}
     for position, row in timed:
         rows[position] = {"section": jobs[position][0], **row}
-        results.store(device, [rows[each] for each in sorted(rows)])
+        if device != "cpu" or position == last_of_section[jobs[position][0]]:
+            results.store(device, [rows[each] for each in sorted(rows)])
         yield row
 
 

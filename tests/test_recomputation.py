@@ -320,6 +320,21 @@ def test_fusion_alone_keeps_at_most_a_mask_more_than_torch(build, rows):
     assert kept_bytes(lambda: model(x), x.device) <= eager + mask
 
 
+def test_a_function_mode_sees_nothing_of_the_hook():
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen[-1].append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    seen, x = [], batch()
+    for model in twins(Calls(lambda norm, x: norm(x).square(), nn.LayerNorm(32))):
+        model(x)
+        seen.append([])
+        with Recorder():
+            model(x)
+    assert seen[0] == seen[1]
+
+
 def test_a_hook_that_begins_to_write_through_data():
     pair = twins(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32)))
     assert_exact(pair, x := batch())

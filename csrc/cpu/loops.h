@@ -16,20 +16,14 @@ FA_INLINE int64_t prefetch_distance(int64_t row, int64_t gap) {
   return gap == 0 || row > kElements ? kElements : kElements / row * (row + gap);
 }
 
-// An operand, from where its prefetches start. The distances are in bytes.
-struct Prefetched {
-  const char* data;
-  int64_t stride, gap;
-};
-
 // `rows` contiguous stretches of every operand, each with room for `count` rounded up to kPack.
 struct Run {
   int64_t count, rows;
   int64_t width;  // From one row's first element to the next's, in the masks.
   void* operands[kSlots];
   int64_t strides[kSlots];
-  int prefetch_count;
-  Prefetched prefetched[kSlots];
+  bool prefetches;
+  int64_t ahead[kSlots];
   int64_t before_gap, row, gaps[kSlots];  // If the loop reads across gaps.
   uint8_t* masks[kMasks];
   int64_t first_bit;  // In them. Rows that are written start at a whole byte.

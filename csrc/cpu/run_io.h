@@ -20,41 +20,30 @@ class RunIo {
   static constexpr int kElements = kVectors * Lanes::kLanes;
   using Values = Pack<V, kVectors>;
 
-  FA_INLINE explicit RunIo(const Run& run) : run_(run), prefetched_(run.prefetched) {}
+  FA_INLINE explicit RunIo(const Run& run) : run_(run) {}
 
-  FA_INLINE bool has_row() const { return row_ < run_.rows; }
+  FA_INLINE bool has_row() const { return run_.rows > 0; }
   FA_INLINE void next_row() {
     FA_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       run_.operands[slot] = static_cast<T*>(run_.operands[slot]) + run_.strides[slot];
     }
     run_.first_bit += run_.width;
-    ++row_;
+    --run_.rows;
     at_ = 0;
   }
-  // A row is one block, unless it is prefetched. Testing for that at each pack would cost a light
-  // pass a fifth of its time. `gaps` lie behind the block.
-  FA_INLINE bool start_block(int64_t gaps = 0) {
-    if (at_ >= run_.count) return false;
-    end_ = run_.prefetch_count == 0 ? run_.count : std::min(at_ + kBlock, run_.count);
-    for (int i = 0; i < run_.prefetch_count; ++i) {
-      const auto [data, stride, gap] = prefetched_[i];
-      const char* block = data + row_ * stride + gaps * gap + at_ * sizeof(T);
-      FA_UNROLL
-      for (size_t line = 0; line < kBlock * sizeof(T); line += 64) __builtin_prefetch(block + line);
-    }
-    return true;
-  }
-  FA_INLINE bool has_pack() const { return at_ < end_; }
+  FA_INLINE bool has_pack() const { return at_ < run_.count; }
   FA_INLINE void next_pack() { at_ += kElements; }
 
   FA_INLINE Values load(Slot slot) const {
+    prefetch(slot, address(slot, 0));
     Values values;
     FA_UNROLL
     for (int i = 0; i < kVectors; ++i) values[i] = Lanes::load(address(slot, i));
     return values;
   }
   FA_INLINE void store(Slot slot, const Values& values) const {
+    prefetch(slot, address(slot, 0));
     FA_UNROLL
     for (int i = 0; i < kVectors; i += 2)
       Lanes::template store_two<kExact>(address(slot, i), values[i], values[i + 1]);
@@ -90,7 +79,12 @@ class RunIo {
   }
 
  protected:
-  static constexpr int64_t kBlock = 256 / sizeof(T);
+  FA_INLINE void prefetch(Slot slot, const T* pack) const {
+    if (!run_.prefetches) return;
+    FA_UNROLL
+    for (int at = 0; at < kElements; at += 64 / sizeof(T))
+      __builtin_prefetch(pack + run_.ahead[slot] + at);
+  }
 
   FA_INLINE int64_t entry() const {
     return run_.entries[uint64_t(at_) / kPack] + (kElements == kPack ? 0 : at_ & (kPack - 1));
@@ -105,9 +99,8 @@ class RunIo {
     return bits;
   }
 
-  Run run_;                       // A copy, which the compiler knows that no store can change.
-  const Prefetched* prefetched_;  // Not the copy's: indexing that would keep it out of registers.
-  int64_t row_ = 0, at_ = 0, end_ = 0;
+  Run run_;  // A copy, which the compiler knows that no store can change.
+  int64_t at_ = 0;
 };
 
 // Reads row-strided inputs where they lie, whatever their rows' length. A vector that holds a gap
@@ -130,7 +123,6 @@ class GappedIo : public RunIo<T, false> {
     at_row_ = {at_row_.gaps + crossed, at_row_.left + crossed * run_.row - run_.width};
     at_pack_ = at_row_;
   }
-  FA_INLINE bool start_block() { return Dense::start_block(at_pack_.gaps); }
   FA_INLINE void next_pack() {
     Dense::next_pack();
     for (at_pack_.left -= Dense::kElements; at_pack_.left < 0; at_pack_.left += run_.row) {
@@ -140,6 +132,7 @@ class GappedIo : public RunIo<T, false> {
 
   FA_INLINE Values load(Slot slot) const {
     const T* from = Dense::address(slot, 0) + at_pack_.gaps * run_.gaps[slot];
+    Dense::prefetch(slot, from);
     int64_t left = at_pack_.left;
     Values values;
     if (__builtin_expect(left >= Dense::kElements, true)) {

@@ -79,7 +79,7 @@ class TileRunner {
     Run run;
     run.count = count;
     run.rows = rows;
-    run.prefetch_count = 0;
+    run.prefetches = prefetches_;
     run.width = tiling_.width;
     run.before_gap = partial ? kPack : before_gap;
     run.row = box_.row;
@@ -92,13 +92,15 @@ class TileRunner {
       run.operands[slot] = operand.data;
       run.strides[slot] = 0;
       run.gaps[slot] = operand.gap;
+      run.ahead[slot] = 0;
       if (operand.repeated && slot >= kFirstWritten) run.operands[slot] = buffers_[slot];
       if (!operand.data || operand.repeated) continue;
       const bool holds_gap = gaps_inside_ && operand.gap != 0 && before_gap < count;
       if (!partial && !holds_gap && !operand.strides) {
         run.operands[slot] = rows_of(operand).data;
         run.strides[slot] = tiling_.width + (across_gaps_ ? 0 : operand.gap);
-        if (prefetches_) add_prefetch(run, slot);
+        if (prefetches_) run.ahead[slot] = prefetch_distance<T>(box_.row, operand.gap);
+        if (prefetches_next_row_) run.ahead[slot] = run.strides[slot];
         continue;
       }
       T* buffer = buffers_[slot];
@@ -136,14 +138,6 @@ class TileRunner {
         memcpy(launch_.masks[i] + first / 8, last_bytes[i], mask_bytes);
       }
     }
-  }
-
-  void add_prefetch(Run& run, int slot) const {
-    constexpr int64_t kSize = sizeof(T);
-    const int64_t stride = run.strides[slot], gap = run.gaps[slot];
-    const int64_t ahead = prefetches_next_row_ ? stride : prefetch_distance<T>(box_.row, gap);
-    const char* data = static_cast<const char*>(run.operands[slot]);
-    run.prefetched[run.prefetch_count++] = {data + ahead * kSize, stride * kSize, gap * kSize};
   }
 
   const Launch& launch_;

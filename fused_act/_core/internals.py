@@ -33,12 +33,12 @@ pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
 def run_unseen[T](function: Callable[[], T]) -> T:
     """By autograd, autocast and function modes. `torch.no_grad` would cost six Python calls."""
     records = torch.is_grad_enabled()
-    try:
-        _C._set_grad_enabled(False)
-        with autocast_off(), torch_function_off():
+    with autocast_off(), torch_function_off():
+        try:
+            _C._set_grad_enabled(False)
             return function()
-    finally:
-        _C._set_grad_enabled(records)
+        finally:
+            _C._set_grad_enabled(records)
 
 
 def is_in_backward() -> bool:

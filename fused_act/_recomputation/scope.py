@@ -86,7 +86,8 @@ def _scope_for(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> "_Scope 
     experience = _experiences.get(module._forward_hooks)
     if experience is None:
         experience = _experiences[module._forward_hooks] = _Experience()
-    size = sum(each.numel() for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    with internals.torch_function_off():
+        size = sum(each.numel() for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
     if experience.idle_calls and 0 < size <= experience.idle_up_to:
         experience.idle_calls -= 1
         return None

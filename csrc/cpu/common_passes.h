@@ -14,7 +14,21 @@ using FeatureList = std::integer_sequence<Features, kEach...>;
 constexpr Features kPassedMask = kFromMasks | kWithPassed;
 constexpr Features kPositiveMask = kFromMasks | kWithPositive;
 
-// Inference and recomputation write no mask.
+// An activation with so little arithmetic that every test in its loop shows.
+template <class Act>
+constexpr bool kIsLight = Act::kShape != Shape::kSmooth && Act::kLearned == 0;
+
+template <class Act>
+constexpr Features kLoneMask = Act::kShape == Shape::kRectified ? kPassedMask
+                               : Act::kShape == Shape::kLeaky   ? kPositiveMask
+                                                                : 0;
+
+// Of a light activation alone. Inference and recomputation write no mask.
+template <class Act>
+constexpr FeatureList<0, kLoneMask<Act>> kLoneForwards{};
+template <class Act>
+constexpr FeatureList<kLoneMask<Act> | kWantInput> kLoneBackwards{};
+
 template <class Act>
 constexpr FeatureList<> kCommonForwards{};
 template <>
@@ -50,12 +64,11 @@ template <class Act>
 constexpr FeatureList<> kCommonBackwards{};
 template <>
 constexpr FeatureList<kNormSums, kNormGradient, kNormSums | kPassedMask | kWantResidual,
-                      kNormGradient | kPassedMask, kPassedMask | kWantInput,
-                      kPassedMask | kInputAndBias>
+                      kNormGradient | kPassedMask, kPassedMask | kInputAndBias>
     kCommonBackwards<Threshold>{};
 template <>
-constexpr FeatureList<kNormSums, kNormGradient, kPositiveMask | kWantInput,
-                      kPositiveMask | kInputAndBias, kPositiveMask | kWithGain | kInputAndBias>
+constexpr FeatureList<kNormSums, kNormGradient, kPositiveMask | kInputAndBias,
+                      kPositiveMask | kWithGain | kInputAndBias>
     kCommonBackwards<LeakyRelu>{};
 template <>
 constexpr FeatureList<kNormSums, kNormGradient> kCommonBackwards<Hardtanh>{};

@@ -109,7 +109,7 @@ struct StridedRows {
 
 struct Loops {
   const char* instruction_set;
-  RunLoop (*elementwise)(const Launch&);
+  RunLoop (*elementwise)(const Launch&, bool prefetches);
   SoftmaxLoop (*softmax)(const SoftmaxLaunch&, bool as_rows);
   void (*draw_kept)(const Launch&, int64_t first_byte, int count, uint8_t* bytes);
   void (*finish_channels)(const ChannelLaunch&, int64_t begin, int64_t end);

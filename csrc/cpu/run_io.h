@@ -9,7 +9,7 @@ namespace fused_act::cpu {
 namespace {
 
 // kExact promises that whatever is stored is a bfloat16 already. A pack has whole mask bytes.
-template <class T, bool kExact, int kMostVectors = 4>
+template <class T, bool kExact, int kMostVectors = 4, bool kMayPrefetch = true>
 class RunIo {
  public:
   using Lanes = Simd<Wide<T>>;
@@ -80,7 +80,7 @@ class RunIo {
 
  protected:
   FA_INLINE void prefetch(Slot slot, const T* pack) const {
-    if (!run_.prefetches) return;
+    if (!kMayPrefetch || !run_.prefetches) return;
     FA_UNROLL
     for (int at = 0; at < kElements; at += 64 / sizeof(T))
       __builtin_prefetch(pack + run_.ahead[slot] + at);

@@ -19,7 +19,6 @@ class TileRunner {
         box_(launch.box),
         tiling_(tiling),
         loops_(loops),
-        loop_(loops.elementwise(launch)),
         draws_(launch.features & kWithDropout && !launch.reads_masks()),
         across_gaps_(reads_across_gaps(launch)),
         gaps_inside_(box_.row && box_.row != tiling.width && !across_gaps_),
@@ -27,6 +26,7 @@ class TileRunner {
         overlaps_(overlaps_last_pack(launch)),
         prefetches_next_row_(prefetches_next_row(launch, tiling) && !by_row_),
         prefetches_(prefetches(launch) || prefetches_next_row_),
+        loop_(loops.elementwise(launch, prefetches_)),
         tables_(launch) {}
 
   // Leaves each sum for `channels` channels from the tile's first on, and the two `apart`.
@@ -144,7 +144,6 @@ class TileRunner {
   const Box box_;
   const Tiling tiling_;
   const Loops& loops_;
-  const RunLoop loop_;
   const bool draws_;
   const bool across_gaps_;
   const bool gaps_inside_;  // Inside the matrix's rows, and not only between them.
@@ -152,6 +151,7 @@ class TileRunner {
   const bool overlaps_;
   const bool prefetches_next_row_;
   const bool prefetches_;
+  const RunLoop loop_;
 
   TileTables<T, S> tables_;
   alignas(64) T buffers_[kSlots][kBufferedColumns];

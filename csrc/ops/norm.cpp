@@ -117,7 +117,7 @@ class NormAct {
       Call call = prepare(Formula(), Pass::kBackward, kWithNorm | kWantInput | kThroughStatistics,
                           statistics);
       call.read(kInput, input);
-      call.read(kGrad, grad_z);
+      call.read(kGrad, grad_z);  // Not yet written. It is dense, so this takes no copy.
       call.write(kOutput, grads[kMain]);
       return call;
     };

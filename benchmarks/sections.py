@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fused_act._cli.cases import Case
-from fused_act._cli.patterns import IN_PLACE, PATTERNS
+from fused_act._cli.patterns import PATTERNS, has_mode
 from fused_act._core.records import RECORDS
 
 LEVEL = 0.97
@@ -154,7 +154,7 @@ def _variations(shape: tuple[int, ...], dtype: str, changes: Changes) -> Iterato
     columns |= {column: {"dtype": other} for column, other in DTYPES.items() if other != dtype}
     for name in PATTERNS:
         for column, change in (columns | changes).items():
-            if column != "in place" or name in IN_PLACE:
+            if has_mode(name, change.get("mode", "train")):
                 yield Entry(replace(Case(name, shape, dtype), **change), 0.95, column=column)
 
 

@@ -11,7 +11,7 @@ from support.table import each
 
 from fused_act._cli import diagnostics
 from fused_act._cli.cases import LAYOUTS, MODES, Case, measure
-from fused_act._cli.patterns import PATTERNS
+from fused_act._cli.patterns import PATTERNS, has_mode
 from fused_act._core import timing
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +69,12 @@ def test_every_benchmark_case_checks_its_own_result(monkeypatch):
         Case("silu", (40, 6, 5, 4), mode=mode, layout=layout)
         for mode in MODES
         for layout in LAYOUTS
+    ]
+    cases += [
+        Case(name, (40, 6, 5, 4), mode=mode)
+        for name in PATTERNS
+        for mode in MODES[1:]
+        if has_mode(name, mode)
     ]
     cases.append(Case("softmax", (40, 200), layout="expanded_grad"))
     assert all(measure(case, 0)["gb_per_second"] > 0 for case in cases)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._core.backends import backend
 from .._core.timing import FEWEST_ROUNDS, Step, race, saved_storages
-from .patterns import PATTERNS, Function, in_place
+from .patterns import PATTERNS, Function, has_mode, in_place
 
 MODES = ("train", "inference", "inplace", "double_backward")
 LAYOUTS = ("contiguous", "channels_last", "chunked", "expanded_grad", "saturated")
@@ -139,6 +139,8 @@ def contenders(case: Case) -> dict[str, Function]:
     pattern = PATTERNS[case.pattern]
     if case.interface not in (None, *pattern.interfaces):
         raise ValueError(f"{case.pattern} is timed through {', '.join(pattern.interfaces)} only")
+    if not has_mode(case.pattern, case.mode):
+        raise ValueError(f"{case.pattern} has no {case.mode} form to time")
     eager, ours = pattern.eager, pattern.interfaces[case.interface or pattern.usual_interface]
     if case.mode == "inplace":
         eager, ours = in_place(case.pattern)

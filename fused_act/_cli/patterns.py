@@ -235,10 +235,15 @@ PATTERNS: dict[str, Pattern] = {
 IN_PLACE = [name for name in PATTERNS if name in NAMED and RECORDS[name].in_place]
 
 
+def has_mode(name: str, mode: str) -> bool:
+    """Eager must have it too, and torch cannot differentiate its hardsigmoid twice."""
+    if mode == "inplace":
+        return name in IN_PLACE
+    return (name, mode) != ("hardsigmoid", "double_backward")
+
+
 def in_place(name: str) -> tuple[Function, Function]:
     """Eager's and our in-place forms of a plain pattern, each after the copy that it needs."""
-    if name not in IN_PLACE:
-        raise ValueError(f"{name} has no in-place form to time")
     eager = getattr(torch, f"{name}_", None) or partial(getattr(F, name), inplace=True)
     ours = partial(getattr(functional, name), inplace=True)
     return lambda x: eager(x.clone()), lambda x: ours(x.clone())

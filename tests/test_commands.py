@@ -76,6 +76,7 @@ def test_every_benchmark_case_checks_its_own_result(monkeypatch):
         for mode in MODES[1:]
         if has_mode(name, mode)
     ]
+    cases.append(Case("group_norm_silu", (40, 1024), "bfloat16", mode="double_backward"))
     cases.append(Case("softmax", (40, 200), layout="expanded_grad"))
     assert all(measure(case, 0)["gb_per_second"] > 0 for case in cases)
     monkeypatch.setitem(PATTERNS["relu"].interfaces, "nn", abs)

@@ -91,7 +91,8 @@ class Case:
         if self.mode != "double_backward":
             return output, *torch.autograd.grad(output, leaves, grad)
         (first,) = torch.autograd.grad(output, leaves[0], grad.requires_grad_(), create_graph=True)
-        upstream = leaves[0].detach()
+        # Not the input if it can be helped: along that, a norm's derivative cancels to 0.
+        upstream = (grad if grad.shape == first.shape else leaves[0]).detach()
         return torch.autograd.grad(first, [leaves[0], grad], upstream, materialize_grads=True)
 
 

@@ -81,7 +81,8 @@ using RunLoop = void (*)(const Launch&, const Run&);
 
 // The widest vector's lanes. A softmax loop needs that many contiguous elements.
 constexpr int kShortestSoftmaxRun = 16;
-constexpr int kWidestSoftmaxRun = 256;
+// Columns are fetched a page at a time. A quarter of that cost log-softmax 25% on 21 classes.
+constexpr int kWidestSoftmaxRun = 1024;
 
 // `lines` softmaxes of `length` elements. As rows, each line is contiguous and `stride` from the
 // next. As columns, the lines are side by side, and each one's elements are `stride` apart.

@@ -42,7 +42,7 @@ class SoftmaxRunner {
     const int64_t block_packs = std::clamp<int64_t>(kCachedElements / length_ / kShortestSoftmaxRun,
                                                     2, kWidestSoftmaxRun / kShortestSoftmaxRun - 1);
     const int64_t blocks = ceil_div(packs, block_packs);
-    const int64_t width = std::min(packs, block_packs) * kShortestSoftmaxRun;
+    const int64_t width = ceil_div(packs, blocks) * kShortestSoftmaxRun;
     parallel_for(launch_.outer * blocks, grain(width), [&](int64_t begin, int64_t end) {
       Scratch scratch(scratch_size(width + kShortestSoftmaxRun));
       const bool transposes = launch_.input_is_transposed || launch_.grad_is_transposed;

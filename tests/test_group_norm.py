@@ -195,3 +195,37 @@ def test_small_planes_are_left_to_torchs_norm(target):
         y = ours.group_norm_act(small, 2)
     assert y.grad_fn.name() != "FusedNormActBackward"
     torch.testing.assert_close(y, F.silu(F.group_norm(small, 2)))
+
+
+@pytest.mark.default_sizes
+@each_dtype
+@each("shape", [(400, 96), (150, 48, 5)])
+def test_tiny_planes_are_normalised_as_whole_groups(shape, dtype):
+    x = sample(shape, dtype=dtype)
+    assert ours.group_norm_act(x.requires_grad_(), 3).grad_fn.name() == "FusedNormActBackward"
+    weight, bias, grad = *torch.randn(2, shape[1]).to(dtype), torch.randn(shape).to(dtype)
+
+    def torchs(x, *affine):
+        return F.silu(F.group_norm(x, 3, *affine))
+
+    tensors = [x, weight, bias]
+    exact = with_grads(torchs, [tensor.double() for tensor in tensors], grad)
+    actual = with_grads(lambda x, *affine: ours.group_norm_act(x, 3, *affine), tensors, grad)
+    for got, expected in zip(actual, exact, strict=True):
+        assert (got - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
+    with pytest.raises(RuntimeError, match="Expected weight to be a vector"):
+        ours.group_norm_act(x, 3, weight[1:])
+
+
+@pytest.mark.default_sizes
+def test_tiny_planes_have_torchs_higher_derivatives():
+    def third_derivative(norm):
+        y = norm(x, 3, weight, weight)
+        for _ in range(3):
+            (y,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return y
+
+    x = sample((400, 96), dtype=torch.float64).requires_grad_()
+    weight = torch.randn(96, dtype=torch.float64)
+    expected = third_derivative(lambda *args: F.silu(F.group_norm(*args)))
+    torch.testing.assert_close(third_derivative(ours.group_norm_act), expected)

@@ -25,6 +25,8 @@ from .routing import (
 )
 
 FEWEST_IN_A_PLANE, _FEWEST_IN_A_GPU_PLANE = 128, 256
+# Regrouping lost on planes of 16 and on 4,096 elements in all, and gained from 7 and 82,000.
+_SHORTEST_GOOD_PLANE, _FEWEST_TO_REGROUP = 8, 1 << 15
 
 
 def batch_norm_act(
@@ -93,6 +95,30 @@ def has_small_planes(input: Tensor) -> bool:
     )
 
 
+def _on_small_planes(
+    activation: Activation, input: Tensor, groups: int, weight: Any, bias: Any, eps: float
+) -> Tensor:
+    """On a CPU, torch's norm works plane by plane. So where those are tiny, each group stands as
+    one plane, and the weight and the bias follow as a batch norm's whose statistics do nothing."""
+    if native.is_eager(input, weight, bias) and _is_worth_regrouping(input, groups):
+        normalized = F.group_norm(input.view(len(input), groups, -1), groups, eps=eps)
+        idle = input.new_zeros(input.size(1)), input.new_ones(input.size(1))
+        settings = (*idle, weight, bias, False, 0.0, 0.0, None)
+        output = native.batch_norm_act(AUTO, activation, normalized.view_as(input), *settings)
+        if output is not None:
+            return output
+    return activate(activation, F.group_norm(input, groups, weight, bias, eps))
+
+
+def _is_worth_regrouping(input: Tensor, groups: int) -> bool:
+    if not (input.is_cpu and input.dim() > 1 and input.numel() >= _FEWEST_TO_REGROUP):
+        return False
+    if type(groups) is not int or groups <= 0 or input.size(1) % groups:
+        return False
+    plane = math.prod(input.shape[2:])
+    return plane < _SHORTEST_GOOD_PLANE <= input.size(1) // groups * plane
+
+
 def group_norm_act(
     activation: Activation,
     input: Tensor,
@@ -109,7 +135,7 @@ def group_norm_act(
     if native is not None and not is_dynamo_compiling():
         is_planar = type(input) is Tensor and input.is_contiguous()
         if choice.backend == AUTO and is_planar and has_small_planes(input):
-            return activate(activation, F.group_norm(input, *settings))
+            return _on_small_planes(activation, input, *settings)
         output = native.group_norm_act(choice.backend, activation, input, *settings)
         if output is not None:
             return output

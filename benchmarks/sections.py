@@ -11,7 +11,7 @@ from fused_act._cli.patterns import PATTERNS, has_mode
 from fused_act._core.records import RECORDS
 
 LEVEL = 0.97
-SEED = 270110083
+SEED = 270110101
 
 CORE = ("relu", "leaky_relu", "sigmoid", "tanh")
 PLAIN = [name for name in RECORDS if name in PATTERNS and PATTERNS[name].group == "plain"]

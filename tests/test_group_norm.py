@@ -198,7 +198,7 @@ def test_small_planes_are_left_to_torchs_norm(target):
 
 
 @pytest.mark.default_sizes
-@each_dtype
+@each("dtype", [torch.float32, torch.float64])
 @each("shape", [(400, 96), (150, 48, 5)])
 def test_tiny_planes_are_normalised_as_whole_groups(shape, dtype):
     x = sample(shape, dtype=dtype)
@@ -215,6 +215,21 @@ def test_tiny_planes_are_normalised_as_whole_groups(shape, dtype):
         assert (got - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
     with pytest.raises(RuntimeError, match="Expected weight to be a vector"):
         ours.group_norm_act(x, 3, weight[1:])
+
+
+@pytest.mark.default_sizes
+def test_tiny_planes_in_fp16_do_not_overflow_between_the_norm_and_its_weight():
+    x, weight = torch.randn(512, 64).half() * 8, torch.full((64,), 4.0).half()
+    grad = F.one_hot(x.argmax(1), 64) * 20000.0
+    actual, expected = (
+        with_grads(function, [x], grad)[1]
+        for function in (
+            lambda x: ours.group_norm_act(x, 4, weight, activation="relu"),
+            lambda x: F.group_norm(x, 4, weight).relu(),
+        )
+    )
+    assert expected.isfinite().all()
+    assert_identical(actual, expected)
 
 
 @pytest.mark.default_sizes

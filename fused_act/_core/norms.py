@@ -113,6 +113,8 @@ def _on_small_planes(
 def _is_worth_regrouping(input: Tensor, groups: int) -> bool:
     if not (input.is_cpu and input.dim() > 1 and input.numel() >= _FEWEST_TO_REGROUP):
         return False
+    if input.dtype in reference.NARROW_DTYPES:  # It would round before the weight is applied.
+        return False
     if type(groups) is not int or groups <= 0 or input.size(1) % groups:
         return False
     plane = math.prod(input.shape[2:])

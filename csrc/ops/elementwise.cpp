@@ -236,7 +236,8 @@ Tensors<4> Elementwise::recorded_gradients(const at::Tensor& grad, const Saved& 
   if (!records || !has_double_backward || sums_unrounded) {
     const KernelDerivative alone(kernels_, formula_, features_);
     return plain::backward(formula_, features_, layout_, grad, operands, request.anchor, wants_gate,
-                           records && !formula_.traits().learned ? &alone : nullptr);
+                           records && !formula_.traits().learned ? &alone : nullptr,
+                           request.wants[kItsA] || request.wants[kItsB]);
   }
   const auto derivative = [&](bool wanted, Features which) {
     return !wanted

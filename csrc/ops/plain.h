@@ -21,7 +21,8 @@ void forward(const Formula& formula, Features features, at::TensorList inputs,
 // not yet rounded.
 Tensors<4> backward(const Formula& formula, Features features, const Layout& layout,
                     const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
-                    bool wants_gate, const KernelDerivative* derivative);
+                    bool wants_gate, const KernelDerivative* derivative,
+                    bool wants_learned = false);
 
 Tensors<3> double_backward(const Formula& formula, Features features, const at::Tensor& upstream,
                            at::TensorList saved, std::array<bool, 3> wants);

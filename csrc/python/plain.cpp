@@ -58,9 +58,9 @@ void forward(const Formula& formula, Features features, at::TensorList inputs,
 
 Tensors<4> backward(const Formula& formula, Features features, const Layout& layout,
                     const at::Tensor& grad, at::TensorList saved, const Edge& anchor,
-                    bool wants_gate, const KernelDerivative* derivative) {
+                    bool wants_gate, const KernelDerivative* derivative, bool wants_learned) {
   return call<4>(kElementwise, "backward", formula, features, layout.strides(), attach_to(anchor),
-                 grad, saved.vec(), wants_gate, if_smooth(formula, derivative));
+                 grad, saved.vec(), wants_gate, if_smooth(formula, derivative), wants_learned);
 }
 
 Tensors<3> double_backward(const Formula& formula, Features features, const at::Tensor& upstream,

@@ -113,6 +113,7 @@ def backward(
     saved: Sequence[Any],
     wants_gate: bool = False,
     on_kernels: KernelDerivative | None = None,
+    wants_learned: bool = False,
 ) -> tuple[Any, ...]:
     """The gradients of the activation's input and of the gate, then the terms of a's and of b's."""
     input, bias, gate, residual, a, b, passed, positive = saved
@@ -148,7 +149,7 @@ def backward(
         grad_gate = _aten.sigmoid_backward(grad_gate, gate)
     grad = times(times(grad, gate), formula.gain)
     of_parameters = RECORDS[formula.name].parameter_gradients
-    terms = of_parameters(grad, z, formula.activation) if of_parameters else ()
+    terms = of_parameters(grad, z, formula.activation) if of_parameters and wants_learned else ()
     return (through_activation(grad, z), grad_gate, *terms, None, None)[:4]
 
 

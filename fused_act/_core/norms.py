@@ -95,6 +95,13 @@ def has_small_planes(input: Tensor) -> bool:
     )
 
 
+def _is_planar(input: Tensor) -> bool:
+    """Whether its result is contiguous, as that of a contiguous tensor's slice is."""
+    return input.is_contiguous() or (
+        native.is_eager(input) and torch.empty_like(input, device="meta").is_contiguous()
+    )
+
+
 def _on_small_planes(
     activation: Activation, input: Tensor, groups: int, weight: Any, bias: Any, eps: float
 ) -> Tensor:
@@ -135,9 +142,9 @@ def group_norm_act(
     if _runs_apart(activation, input):
         return activate(activation, group_norm_act(NAMED["identity"], input, *settings))
     if native is not None and not is_dynamo_compiling():
-        is_planar = type(input) is Tensor and input.is_contiguous()
-        if choice.backend == AUTO and is_planar and has_small_planes(input):
-            return _on_small_planes(activation, input, *settings)
+        is_small = choice.backend == AUTO and type(input) is Tensor and has_small_planes(input)
+        if is_small and _is_planar(input):
+            return _on_small_planes(activation, input.contiguous(), *settings)
         output = native.group_norm_act(choice.backend, activation, input, *settings)
         if output is not None:
             return output

@@ -61,12 +61,14 @@ inline Columns column_limits(const Launch& launch, const Box& box) {
   return {box.size < 1 << 20 ? 512 : whole_row > entries ? 2048 : whole_row, entries};
 }
 
-// The hardware's prefetcher loses its way among gaps and among many streams. While the operands are
-// in the cache, that costs less than the instructions would. One with gaps falls out of it sooner.
+// The hardware's prefetcher loses its way among rows of under two pages and among many streams.
+// While the operands are in the cache, that costs less than the instructions would. One with gaps
+// falls out of it sooner.
 inline bool prefetches(const Launch& launch) {
+  const bool has_short_rows = launch.box.row * size_of(launch.dtype) < 8192;
   int64_t streams = 0;
   for (const Operand& operand : launch.operands) {
-    if (operand.data && !operand.repeated) streams += operand.gap > 0 ? 3 : 1;
+    if (operand.data && !operand.repeated) streams += operand.gap > 0 && has_short_rows ? 3 : 1;
   }
   return streams > 3 && streams * launch.box.size * size_of(launch.dtype) >= 16 << 20;
 }

@@ -6,10 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch._C._dynamo import eval_frame
 from torch._prims_common import make_contiguous_strides_for as contiguous_strides
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes as dispatch_modes_off
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["contiguous_strides", "dispatch_modes_off", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "DeviceContext",
+    "contiguous_strides",
+    "dispatch_modes_off",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 _C = torch._C
 
@@ -23,6 +31,7 @@ has_storage = _C._has_storage
 is_functional_tensor = torch._is_functional_tensor
 implicit_softmax_dim = F._get_softmax_dim  # type: ignore[attr-defined]
 
+running_node = _C._current_autograd_node
 next_sequence_number = _C._autograd._get_sequence_nr
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 saved_tensor_hooks_are_allowed = _C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
@@ -43,6 +52,10 @@ def run_unseen[T](function: Callable[[], T]) -> T:
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def is_in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_making_fx() -> bool:

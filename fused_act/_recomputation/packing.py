@@ -13,9 +13,11 @@ from torch.autograd.graph import Node
 
 from .._core import internals
 from .._core.extension import native
+from .._core.hooks import past_onlookers
 from .compaction import Compactor, compactor
 from .recipes import OUR_NODES, NoRecipe, Search, recall, remember
 from .rules import NORMS, RULES
+from .shapes import blank_like, is_saved_for_its_shape
 from .values import NormOperand, Packed, Recipe, Value, View, has_the_same_bits, is_dense, is_plain
 
 # A smaller tensor is not worth a recipe's Python.
@@ -73,13 +75,22 @@ class Packer:
                 self._saver = saver
             if type(tensor) is not Tensor or tensor.numel() < FEWEST_ELEMENTS:
                 return _kept(tensor)
-            caller = sys._getframe().f_back
+            caller = past_onlookers(sys._getframe().f_back)
+            if caller is not None and is_saved_for_its_shape(tensor, caller):
+                return self._pack_shape(tensor)
             packed = self._pack_large(tensor, caller)
             if caller is None or caller.f_code not in NORMS:
                 return packed
             arguments = caller.f_locals
             bias = arguments.get("bias")
             return NormOperand(packed, None if bias is None else _kept(bias), arguments["eps"])
+
+    def _pack_shape(self, tensor: Tensor) -> Value:
+        """No recipe can find this value. Another node that saves the tensor gets its own."""
+        value = Value(tensor)
+        self._count(tensor)
+        value.drop(blank_like(tensor))
+        return value
 
     def _pack_large(self, tensor: Tensor, caller: FrameType | None) -> Value | View:
         base = tensor if tensor._base is None else tensor._base

@@ -2,8 +2,10 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include <numeric>
 
@@ -24,6 +26,25 @@ void advise_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
   const uintptr_t first_page = begin / page * page;
   madvise(reinterpret_cast<void*>(first_page), begin + tensor.nbytes() - first_page, MADV_HUGEPAGE);
 #endif
+}
+
+// glibc serves an aligned request only from a larger block, and before 2.39 a freed block rarely
+// merges with the slivers around it. Without some room, the next layer's result would not fit where
+// an output of its size was dropped, and the process would grow as if that had been kept.
+at::Tensor with_room_to_align(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {
+  constexpr size_t kRoom = 256;
+  const size_t itemsize = c10::elementSize(type);
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, itemsize);
+  at::Tensor tensor = at::detail::empty_cpu({int64_t((bytes + kRoom) / itemsize)}, type);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  tensor.storage().set_nbytes(bytes);
+  return tensor;
+}
+
+// By a saved-tensor hook. A small block finds a place in any case.
+bool may_be_dropped(at::IntArrayRef sizes) {
+  return c10::multiply_integers(sizes) >= 1 << 16 &&
+         !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
 constexpr at::ScalarType kTorchDTypes[] = {at::kDouble, at::kFloat, at::kHalf, at::kBFloat16};
@@ -50,7 +71,9 @@ at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOp
                                              at::detail::getCUDAHooks().getCUDADeviceAllocator(),
                                              c10::DispatchKeySet(c10::DispatchKey::CUDA), type);
   }
-  at::Tensor tensor = at::detail::empty_strided_cpu(sizes, strides, type);
+  at::Tensor tensor = may_be_dropped(sizes)
+                          ? with_room_to_align(sizes, strides, type)
+                          : at::Tensor(at::detail::empty_strided_cpu(sizes, strides, type));
   advise_huge_pages(tensor);
   return tensor;
 }

@@ -1,3 +1,4 @@
+import gc
 import os
 import zlib
 
@@ -38,9 +39,11 @@ def pytest_generate_tests(metafunc):
 
 
 def is_left_to_the_sweep(item):
-    thinned = item.get_closest_marker("thinned")
-    if thinned and targets.is_emulated(item.callspec.params["target"]):
-        return zlib.crc32(item.name.encode()) % thinned.args[0] != 0
+    if "target" in item.fixturenames and targets.is_emulated(item.callspec.params["target"]):
+        if thinned := item.get_closest_marker("thinned"):
+            return zlib.crc32(item.name.encode()) % thinned.args[0] != 0
+        if item.get_closest_marker("slow_to_emulate"):
+            return True
     return item.get_closest_marker("slow") is not None
 
 
@@ -49,6 +52,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not is_left_to_the_sweep(item)]
     if config.getoption("targets"):
         items[:] = [item for item in items if "target" in item.fixturenames]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk the model libraries.
 
 
 @pytest.fixture

@@ -167,6 +167,7 @@ def second_derivatives(function, tensors, upstreams, **options):
 @each("name", ["relu", "leaky_relu", "silu", "identity"])
 @each("dtype", [torch.float64, torch.bfloat16])
 @each("chosen", [(0,), (1,), (2,), (3,), (0, 1, 2, 3)])
+@pytest.mark.thinned(2)
 def test_second_derivatives_are_rounded_once_and_may_be_batched(target, name, dtype, chosen):
     def fused(x, weight, bias, residual):
         return ours.batch_norm_act(

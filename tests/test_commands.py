@@ -100,6 +100,7 @@ def test_the_benchmarks_converted_patterns_are_fused():
         assert earlier <= {"torch::autograd::AccumulateGrad", "CloneBackward0"}
 
 
+@pytest.mark.slow
 def test_the_digits_example(tmp_path):
     pytest.importorskip("sklearn")
     result = python(ROOT / "examples" / "diagnose_digits.py", tmp_path)

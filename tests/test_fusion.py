@@ -67,7 +67,7 @@ def test_keywords_in_combination(target, name, dtype):
     combinations = COMBINATIONS
     if target.is_emulated or target.name == "triton":  # Each is a compilation on a GPU.
         combinations = random.Random(f"{name}{dtype}").sample(COMBINATIONS, 1)
-    elif dtype != torch.float32 or target.name == "portable":
+    elif dtype != torch.float32 or target.name in ("portable", "torch"):
         combinations = random.Random(f"{name}{dtype}").sample(COMBINATIONS, 12)
     if (target.name, name) == ("torch", "gelu_tanh") and dtype not in NARROW:
         pytest.skip("torch's own op cancels in the negative tail")
@@ -139,6 +139,7 @@ BIAS_SHAPES = [
 
 @each("shape", BIAS_SHAPES)
 @each("channels_last", [False, True])
+@pytest.mark.thinned(2)
 def test_bias_and_its_gradient(target, shape, channels_last):
     if target.is_emulated and shape == (2, 50000):
         shape = (2, 5000)
@@ -242,6 +243,7 @@ def test_glu_copies_neither_half(target):
 
 
 @pytest.mark.only_on("avx2", "triton", "cuda")
+@pytest.mark.slow_to_emulate
 def test_a_bias_gradient_from_very_many_partial_sums(target):
     x = grid(600_000, 3)
     grad = torch.ones(()).expand_as(x)

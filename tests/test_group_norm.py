@@ -58,6 +58,7 @@ def check(x, groups, name="silu", dtype=None, grad=None):
         ((2, 16, 70, 64), 4),
     ],
 )
+@pytest.mark.thinned(2)
 def test_shapes(target, shape, groups, channels_last):
     if target.is_emulated and shape[-1] == 64:
         pytest.skip("too slow to emulate")
@@ -68,6 +69,7 @@ def test_shapes(target, shape, groups, channels_last):
 @each_layout
 @each_dtype
 @each("name", ["identity", "silu", "mish"])
+@pytest.mark.thinned(2)
 def test_dtypes(target, dtype, name, channels_last):
     x = sample((3, 8, 6, 6), channels_last, dtype)
     assert check(x, 2, name, torch.promote_types(dtype, torch.float32)).dtype == dtype

@@ -76,6 +76,7 @@ def test_in_place_writes_the_view_and_nothing_else(target, layout):
 
 @each("width", [288, 300, 2100])
 @each("bias_dim", [0, 1])
+@pytest.mark.thinned(2)
 def test_long_strided_rows_with_every_operand(target, width, bias_dim):
     x, gate = grid(9, 2 * width).chunk(2, 1)
     bias = grid(x.size(bias_dim))
@@ -105,7 +106,7 @@ def test_strided_rows_of_any_length(target, width, dtype):
 
 @each("width", [33, 100, 220, 2047, 5001])
 @each("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 def test_an_odd_row_takes_each_element_once(target, width, dtype):
     packed = grid(3 if target.is_emulated else 40_000 // width, 2 * width, dtype=dtype)
     assert_matches(

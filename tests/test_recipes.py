@@ -86,6 +86,7 @@ def test_every_rule_names_a_node_of_torchs():
 
 @pytest.mark.kernels
 @each_case
+@pytest.mark.thinned(3)
 def test_our_activations(target, name):
     assert is_dropped(lambda x: CASES[name].ours(normed(x)), torch.randn(7, 37))
 

@@ -72,6 +72,7 @@ def summed_pairwise(x):
 
 @pytest.mark.kernels
 @each("shape", [(129, 16411), (128, 530, 32)])
+@pytest.mark.slow_to_emulate
 def test_many_long_lines(target, shape):
     if target.is_emulated and len(shape) == 3:
         pytest.skip("too slow to emulate")
@@ -128,6 +129,7 @@ each_relative = each("name", ["log_softmax", "softmin"])
 @each_relative
 @each_dtype
 @each("shape", [(7, 10), (7, 1031), (3, 21, 40), (2, 100, 3), (1, 40000)])
+@pytest.mark.thinned(2)
 def test_log_softmax_and_softmin(target, name, dtype, shape):
     x = (torch.randn(shape) * 3).to(dtype)
     function, theirs = (partial(getattr(home, name), dim=1) for home in (ours, F))

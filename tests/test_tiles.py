@@ -13,7 +13,8 @@ each_width = each("dtype", [torch.float32, torch.bfloat16])
 
 def rows_for(target, width):
     """A few more than fill a whole number of tiles, with at least 8 steps for each thread."""
-    return (36_000 if target.is_emulated else 4_500_000) // width + 3
+    elements = 4_500_000 if target.device == "cuda" else 2_200_000  # Enough for a CPU to prefetch.
+    return (36_000 if target.is_emulated else elements) // width + 3
 
 
 @each_width
@@ -69,6 +70,7 @@ def test_the_halves_of_a_packed_gate(target, dtype):
     "sample, name, with_residual",
     [((16, 7, 7), "silu", False), ((16, 300), "leaky_relu", True), ((64,), "tanh", False)],
 )
+@pytest.mark.thinned(2)
 def test_each_kind_of_batch_norm(target, dtype, training, sample, name, with_residual):
     x = torch.randn(rows_for(target, torch.Size(sample).numel()), *sample).to(dtype)
     weight, bias, mean = torch.randn(3, sample[0]).unbind()

@@ -57,6 +57,7 @@ def test_parity(target, name, dtype):
 
 @pytest.mark.kernels
 @each_case
+@pytest.mark.thinned(2)
 def test_float32_accuracy(target, name):
     count = 4096 if target.is_emulated else 1 << 18
     sizes = torch.logspace(-44, 38, count)

@@ -202,6 +202,19 @@ def peers(rows: list[Row]) -> str:
     return table(("", *COSTS.values()), lines)
 
 
+def resident(rows: list[Row]) -> str:
+    def line(malloc: str) -> list[str]:
+        members = [row for row in rows if row["malloc"] == malloc]
+        cells = (
+            f"{row['bytes']['eager'] / 2**20:,.0f} / {mean_change([row], 'bytes', 'converted')}"
+            for row in members
+        )
+        return [malloc, *cells, mean_change(members, "bytes", "converted")]
+
+    names, mallocs = (dict.fromkeys(row[key] for row in rows) for key in ("model", "malloc"))
+    return table(("malloc", *names, "geometric mean"), map(line, mallocs))
+
+
 def headline(rows: list[Row]) -> str:
     def line(section: str, precision: str, kind: str, call: str) -> tuple[str, ...]:
         members = [row for row in rows if row["section"] == section]
@@ -235,7 +248,7 @@ def render(stored: dict[str, Any], name: str) -> str:
     if name == "machine":
         return machine(stored)
     formats = {"means": means, "worst": worst, "compiled": compiled, "scaling": scaling}
-    formats |= {"peers": peers, "headline": headline}
+    formats |= {"peers": peers, "headline": headline, "resident": resident}
     formats["interfaces"] = partial(grid, line_of=lambda row: f"{row['pattern']}, {shape(row)}")
     return formats.get(name, models if "model" in rows[0] else grid)(rows)
 

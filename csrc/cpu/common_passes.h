@@ -23,11 +23,18 @@ constexpr Features kLoneMask = Act::kShape == Shape::kRectified ? kPassedMask
                                : Act::kShape == Shape::kLeaky   ? kPositiveMask
                                                                 : 0;
 
+// A mask hides which rectifier wrote it.
+template <class Act>
+constexpr bool kBorrowsThresholdsBackward =
+    Act::kShape == Shape::kRectified && !std::is_same_v<Act, Threshold>;
+
 // Of a light activation alone. Inference and recomputation write no mask.
 template <class Act>
 constexpr FeatureList<0, kLoneMask<Act>> kLoneForwards{};
 template <class Act>
-constexpr FeatureList<kLoneMask<Act> | kWantInput> kLoneBackwards{};
+constexpr std::conditional_t<kBorrowsThresholdsBackward<Act>, FeatureList<>,
+                             FeatureList<kLoneMask<Act> | kWantInput>>
+    kLoneBackwards{};
 
 template <class Act>
 constexpr FeatureList<> kCommonForwards{};

@@ -119,8 +119,7 @@ RunLoop choose_pipeline_loop(const Launch& launch, bool prefetches) {
       return pipeline_loop<Act, T, Pass::kForward, kGappedFeatures, Variant::kGappedInput>;
     }
   }
-  if constexpr (Act::kShape == Shape::kRectified && !std::is_same_v<Act, Threshold>) {
-    // A mask hides which rectifier wrote it.
+  if constexpr (kBorrowsThresholdsBackward<Act>) {
     if (launch.pass == Pass::kBackward && launch.features & kFromMasks)
       return choose_pipeline_loop<Threshold, T>(launch, prefetches);
   }

@@ -48,7 +48,7 @@ struct Columns {
 
 // The prefetcher wants a tile's rows whole. But each tile pays to fill its tables, so small tensors
 // get narrow and tall ones.
-inline Columns column_limits(const Launch& launch, const Box& box) {
+inline Columns limits_of_tables(const Launch& launch, const Box& box) {
   if (!has_channels(launch)) return {kBufferedColumns, kWidestTile};
   const int64_t entries = entries_per_table(launch);
   if (has_compact_tables(box)) {
@@ -91,8 +91,11 @@ inline int64_t tile_area(const Box& box) {
   return std::clamp<int64_t>(box.size / 16, kElementsPerThread / 2, 1 << 17);
 }
 
-inline bool is_buffered(const Launch& launch) {
-  return has_repeated_operand(launch) || gathers(launch);
+inline Columns column_limits(const Launch& launch, const Box& box) {
+  const auto [fewest, most] = limits_of_tables(launch, box);
+  const bool is_buffered =
+      box.row != launch.box.row || has_repeated_operand(launch) || gathers(launch);
+  return {fewest, is_buffered ? std::min<int64_t>(most, kBufferedColumns) : most};
 }
 
 inline Tiling plan(const Launch& launch, int threads) {
@@ -105,8 +108,6 @@ inline Tiling plan(const Launch& launch, int threads) {
   const int64_t rows = std::clamp<int64_t>(box.size / narrowest_width(box, unit), 1, 32);
   int64_t columns = std::min(std::max(area / rows, fewest), most);
   if (box.row) columns = std::min(columns, box.row);
-  if (box.row != launch.box.row || is_buffered(launch))
-    columns = std::min<int64_t>(columns, kBufferedColumns);
   Tiling tiling = tile(box, columns / kPack * kPack, narrowest <= columns ? kPack : unit);
   // Threads take equal numbers of tiles, so the last ones must not be much smaller.
   const int64_t even_count =

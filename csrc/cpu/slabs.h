@@ -41,8 +41,7 @@ inline Tiling plan_slab(const Launch& launch, const Slab& slab) {
   const Box& box = launch.box;
   if (slab.channels == box.channels) return plan(launch, 1);
   const int64_t width = box.channels * box.inner, columns = slab.channels * box.inner;
-  int64_t most = column_limits(launch, box).most;
-  if (is_buffered(launch)) most = std::min<int64_t>(most, kBufferedColumns);
+  const int64_t most = column_limits(launch, box).most;
   Tiling tiling = {width, box.size / width};
   tiling.tile_columns = ceil_div(columns, ceil_div(columns, most) * kPack) * kPack;
   tiling.column_tiles = ceil_div(columns, tiling.tile_columns);

@@ -58,6 +58,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk the model libraries.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture
 def target(request):
     """Runs the test on one named back end, with its device as the default."""

@@ -1,5 +1,8 @@
 """An input that backward reads only the shape of is not kept."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -11,7 +14,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fused_act._core.timing import kept_bytes
+from fused_act._core.timing import kept_bytes, peak_bytes
 from fused_act._recomputation import shapes
 
 
@@ -59,7 +62,7 @@ def after_a_product(layer, storages=None):
 def poisoned(monkeypatch):
     """A kernel that read the blank would give NaN."""
     blank = shapes._blank
-    monkeypatch.setattr(shapes, "_blank", lambda *args: blank(*args).fill_(torch.nan))
+    monkeypatch.setattr(shapes, "_blank", lambda *args: torch.full_like(blank(*args), torch.nan))
 
 
 @pytest.mark.only_on("portable", "cuda")
@@ -140,6 +143,61 @@ def test_a_mode_that_runs_other_ops_gets_the_values(poisoned):
 def test_a_patched_function_gets_the_values(poisoned, monkeypatch):
     monkeypatch.setattr(F, "avg_pool2d", lambda x, *settings: x.sin())
     assert_exact(after_a_product(nn.AvgPool2d(2)), torch.randn(2, 4, 8, 8))
+
+
+PATCHED_FIRST = """
+import functools, torch, torch.nn.functional as F
+def wrapped(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+F.pad, F.conv2d, F.layer_norm = map(wrapped, (F.pad, F.conv2d, F.layer_norm))
+F.group_norm, F.dropout = functools.partial(F.group_norm), functools.partial(F.dropout)
+torch.nn.Conv2d._conv_forward = lambda self, x, w, b: F.conv2d(x, w, b)
+import fused_act
+model = torch.nn.Sequential(*(torch.nn.Conv2d(4, 4, 1) for _ in range(2)), torch.nn.Tanh())
+x = torch.randn(4, 4, 32, 32, dtype=torch.float64)
+def gradients():
+    return torch.autograd.grad(model.double()(x).sum(), model.parameters())
+expected = gradients()
+fused_act.convert(model)
+torch.testing.assert_close(gradients(), expected)
+"""
+
+
+def test_a_patch_from_before_the_import_is_not_taken_for_torchs_function():
+    subprocess.run([sys.executable, "-c", PATCHED_FIRST], check=True)
+
+
+def test_a_gradient_inside_forward_lends_no_blank_to_a_recipe(poisoned):
+    def function(energy, x):
+        h = x.cumsum(1)
+        (force,) = torch.autograd.grad(energy(h).sin().sum(), h, create_graph=True)
+        return (h - force * force).sin()
+
+    pair, x = twins(Calls(function, nn.Conv2d(4, 4, 1))), torch.randn(2, 4, 8, 8)
+    assert_exact(pair, x)
+    assert_exact([model.requires_grad_(False) for model in pair], x)
+
+
+@each("trainable", [0, 1])
+@each("is_penalty", [False, True])
+def test_a_step_peaks_no_higher(trainable, is_penalty):
+    def function(*layers_and_x):
+        *layers, x = layers_and_x
+        for _ in range(3):
+            x = sum(layer(x) for layer in layers)
+        return x
+
+    def step(model):
+        (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=is_penalty)
+        if is_penalty:
+            torch.autograd.grad(gradient.sum(), x)
+
+    x = torch.randn(2, 4, 32, 32, requires_grad=True)
+    layers = [nn.Conv2d(4, 4, 1, bias=False).requires_grad_(i < trainable) for i in range(4)]
+    pair = twins(Calls(function, *layers))
+    step(pair[0])
+    ours, theirs = (peak_bytes(lambda m=m: step(m), x.device) for m in pair)
+    assert ours <= theirs
 
 
 def test_an_unknown_node_is_refused_the_blank(monkeypatch):

@@ -1,11 +1,7 @@
 """Whether anything is waiting for a module to be called, or would mind an onlooker."""
 
-from types import FrameType
-
 import torch
 from torch import nn
-
-from .internals import DeviceContext
 
 _WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
@@ -17,16 +13,6 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
-
-
-def past_onlookers(frame: FrameType | None) -> FrameType | None:
-    """The frame that made a call, behind any function modes that only passed it on."""
-    while frame is not None and frame.f_code.co_name == "__torch_function__":
-        mode = frame.f_locals.get("self")
-        if not (type(mode) is DeviceContext or hasattr(mode, "fused_act_onlooker")):
-            break
-        frame = frame.f_back
-    return frame
 
 
 def is_disturbed_by_a_mode(module: nn.Module) -> bool:

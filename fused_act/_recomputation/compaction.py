@@ -3,23 +3,21 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch import masks
+from .callers import Caller
 from .values import Recipe, Value, has_the_same_bits, is_dense, is_plain
 
 Compactor = Callable[[Value], Recipe | None]
 
-_DROPOUT = F.dropout.__code__
 # The forms that do not return their indices, with the dimensions that an index spans.
-_POOLS = {getattr(F, f"_max_pool{n}d").__code__: n for n in (1, 2, 3)}
+_POOLS = {f"_max_pool{n}d": n for n in (1, 2, 3)}
 
 
-def compactor(tensor: Tensor, caller: FrameType | None) -> Compactor | None:
+def compactor(tensor: Tensor, caller: Caller) -> Compactor | None:
     """It is to be called later, once the op that is saving `tensor` has filled it."""
     if tensor.requires_grad or tensor._base is not None or not is_plain(tensor):
         return None
@@ -28,13 +26,11 @@ def compactor(tensor: Tensor, caller: FrameType | None) -> Compactor | None:
     if tensor.is_floating_point():
         # On a CPU, torch's dropout saves numbers that it wrote twice, also inside attention.
         return _scaled_bits if tensor.is_cpu and tensor._version == 2 else None
-    if caller is None:
-        return None
-    if tensor.dtype == torch.int64 and caller.f_code in _POOLS:
-        plane = math.prod(caller.f_locals["input"].shape[-_POOLS[caller.f_code] :])
+    if tensor.dtype == torch.int64 and caller.name in _POOLS:
+        plane = math.prod(caller.variables["input"].shape[-_POOLS[caller.name] :])
         if plane <= 1 << 31:
             return partial(_narrowed, torch.uint16 if plane <= 1 << 16 else torch.int32)
-    return _bits if tensor.dtype == torch.bool and caller.f_code is _DROPOUT else None
+    return _bits if tensor.dtype == torch.bool and caller.name == "dropout" else None
 
 
 def _bits(value: Value, scale: Tensor | None = None) -> Recipe:

@@ -4,7 +4,6 @@ import sys
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,11 @@ from torch.autograd.graph import Node
 
 from .._core import internals
 from .._core.extension import native
-from .._core.hooks import past_onlookers
+from .callers import Caller, caller_at
 from .compaction import Compactor, compactor
 from .recipes import OUR_NODES, NoRecipe, Search, recall, remember
 from .rules import NORMS, RULES
-from .shapes import blank_like, is_saved_for_its_shape
+from .shapes import blank_like, is_saved_for_its_shape, may_be_saving_a_blank
 from .values import NormOperand, Packed, Recipe, Value, View, has_the_same_bits, is_dense, is_plain
 
 # A smaller tensor is not worth a recipe's Python.
@@ -75,15 +74,16 @@ class Packer:
                 self._saver = saver
             if type(tensor) is not Tensor or tensor.numel() < FEWEST_ELEMENTS:
                 return _kept(tensor)
-            caller = past_onlookers(sys._getframe().f_back)
-            if caller is not None and is_saved_for_its_shape(tensor, caller):
+            if may_be_saving_a_blank():
+                return _kept(tensor)
+            caller = caller_at(sys._getframe().f_back)
+            if is_saved_for_its_shape(tensor, caller):
                 return self._pack_shape(tensor)
             packed = self._pack_large(tensor, caller)
-            if caller is None or caller.f_code not in NORMS:
+            if caller.name not in NORMS:
                 return packed
-            arguments = caller.f_locals
-            bias = arguments.get("bias")
-            return NormOperand(packed, None if bias is None else _kept(bias), arguments["eps"])
+            bias, eps = caller.variables.get("bias"), caller.variables["eps"]
+            return NormOperand(packed, None if bias is None else _kept(bias), eps)
 
     def _pack_shape(self, tensor: Tensor) -> Value:
         """No recipe can find this value. Another node that saves the tensor gets its own."""
@@ -92,7 +92,7 @@ class Packer:
         value.drop(blank_like(tensor))
         return value
 
-    def _pack_large(self, tensor: Tensor, caller: FrameType | None) -> Value | View:
+    def _pack_large(self, tensor: Tensor, caller: Caller) -> Value | View:
         base = tensor if tensor._base is None else tensor._base
         node = base.grad_fn
         if node is None or base.output_nr or not (is_plain(tensor) and type(base) is Tensor):

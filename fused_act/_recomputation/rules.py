@@ -24,10 +24,7 @@ class Rule(NamedTuple):
 
 
 # A norm's node lacks its eps or its bias. But it saves its input while one of these is running.
-NORMS = frozenset(
-    function.__code__
-    for function in (F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm, F.rms_norm)
-)
+NORMS = frozenset(("batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm"))
 
 
 def _as_the_weight(bias: Tensor | None, weight: Tensor | None) -> Tensor | None:

@@ -1,26 +1,27 @@
 """Inputs that torch saves whole, though backward reads only their shape and layout."""
 
 import math
-from types import FrameType
+import weakref
+from collections.abc import Hashable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core import internals
-from .values import Recipe, is_dense, is_plain
+from .callers import Caller
+from .values import Recipe, is_dense, is_plain, stream_of
 
-# A hook is not told which op is saving. Each of these functions runs one, and nothing else.
+# Each of these functions runs one op, and nothing else.
 _POOLS_AND_PADS = frozenset(
-    function.__code__
-    for function in (
-        *(getattr(F, f"_max_pool{n}d") for n in (1, 2, 3)),
-        *(getattr(F, f"max_pool{n}d_with_indices") for n in (1, 2, 3)),
-        *(nn.AvgPool1d.forward, nn.AvgPool2d.forward, nn.AvgPool3d.forward),
-        *(F.adaptive_avg_pool2d, F.adaptive_avg_pool3d, F.pad),
+    name.format(n)
+    for name in (
+        *("_max_pool{}d", "max_pool{}d_with_indices"),
+        *("AvgPool{}d.forward", "adaptive_avg_pool{}d", "pad"),
     )
+    for n in (1, 2, 3)
 )
-_CONVOLUTIONS = frozenset(kind._conv_forward.__code__ for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d))
+_CONVOLUTIONS = frozenset(f"Conv{n}d._conv_forward" for n in (1, 2, 3))
 _NODES = frozenset(
     f"{name}Backward0"
     for name in (
@@ -30,12 +31,14 @@ _NODES = frozenset(
     )
 )
 
+_storages = weakref.WeakValueDictionary[Hashable, torch.UntypedStorage]()
 
-def is_saved_for_its_shape(tensor: Tensor, caller: FrameType) -> bool:
-    if caller.f_code in _CONVOLUTIONS:
-        if caller.f_locals["weight"].requires_grad:
+
+def is_saved_for_its_shape(tensor: Tensor, caller: Caller) -> bool:
+    if caller.name in _CONVOLUTIONS:
+        if caller.variables["weight"].requires_grad:
             return False
-    elif caller.f_code not in _POOLS_AND_PADS:
+    elif caller.name not in _POOLS_AND_PADS:
         return False
     if internals.is_in_forward_ad():  # A tangent's formula runs other ops.
         return False
@@ -44,22 +47,48 @@ def is_saved_for_its_shape(tensor: Tensor, caller: FrameType) -> bool:
     return is_known and tensor.requires_grad and is_plain(tensor) and is_dense(tensor)
 
 
+def may_be_saving_a_blank() -> bool:
+    """A forward may take a gradient. What that saves again has the input's history."""
+    node = internals.running_node()
+    return node is not None and _reads_only_a_shape(node)
+
+
 def blank_like(tensor: Tensor) -> Recipe:
-    return Recipe(_blank, [tensor.shape, tensor.stride(), tensor.dtype, tensor.device])
+    original = weakref.ref(tensor.untyped_storage())
+    return Recipe(_blank, [original, tensor.shape, tensor.stride(), tensor.dtype, tensor.device])
+
+
+def _reads_only_a_shape(node: Any) -> bool:
+    name = node.name()
+    return name in _NODES or (name == "ConvolutionBackward0" and node.next_functions[1][0] is None)
 
 
 def _blank(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    original: weakref.ref[torch.UntypedStorage],
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Tensor:
-    blank = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     node = internals.running_node()
     if node is None:  # Someone is looking at the graph, and must not take these for the values.
-        return blank.fill_(math.nan)
-    name = node.name()
-    is_frozen = name == "ConvolutionBackward0" and node.next_functions[1][0] is None
-    if not (is_frozen or name in _NODES):
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(math.nan)
+    if not _reads_only_a_shape(node):
         raise RuntimeError(
-            f"{name} reads the input of a pooling, a padding or a frozen convolution, of "
-            "which fused_act kept only the shape. Convert the model with recompute=False."
+            f"{node.name()}, or a hook on it, reads the input of a pooling, a padding or a frozen "
+            "convolution, of which fused_act kept only the shape. Convert the model with "
+            "recompute=False."
         )
-    return blank
+    size, storage = shape.numel() * dtype.itemsize, original()
+    if storage is None or storage.nbytes() < size:  # Else another reader has kept it, at no cost.
+        storage = _shared_storage(size, device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def _shared_storage(size: int, device: torch.device) -> torch.UntypedStorage:
+    """The graph of a convolution's gradient keeps its blank, and many may stand for one tensor."""
+    key = size, device, stream_of(device)
+    storage = _storages.get(key)
+    if storage is None:
+        storage = _storages[key] = torch.UntypedStorage(size, device=device)
+    return storage

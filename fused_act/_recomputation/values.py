@@ -114,7 +114,7 @@ class Value:
             return self.unpack()
         if self.readers <= 1:
             return self.compute(Value._read)
-        stream = self.device != _CPU and torch.accelerator.current_stream(self.device)
+        stream = stream_of(self.device)
         cached = self._cached
         if cached is None:
             self._unread = self.readers
@@ -148,6 +148,10 @@ class Value:
             f"version {self.version} instead. Hint: enable anomaly detection to find the operation "
             "that failed to compute its gradient, with torch.autograd.set_detect_anomaly(True)."
         )
+
+
+def stream_of(device: torch.device) -> torch.Stream | None:
+    return None if device == _CPU else torch.accelerator.current_stream(device)
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

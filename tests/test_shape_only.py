@@ -74,7 +74,10 @@ def test_the_input_is_freed_from_the_first_call(target, poisoned, name, dtype):
     pair = after_a_product(make().to(dtype), storages)
     _outputs = [model(x.requires_grad_()) for model in pair]
     assert [storage.expired() for storage in storages] == [True, False]
-    assert_exact(pair, x)
+    if target.device == "cuda":  # There torch's own backward adds in no fixed order.
+        torch.testing.assert_close(*(gradients(model, x) for model in pair))
+    else:
+        assert_exact(pair, x)
 
 
 @each("name", [name for name in LAYERS if name.endswith("2d")])

@@ -32,7 +32,8 @@ python=${PYTHON:-python3}
 deadline=$((${DEADLINE:-540} - 10)) # A stage that is interrupted gets 8 seconds to report.
 # Triton compiles some hundreds of kernels for the tests, so they are spread over the cores.
 pytest=(env OMP_NUM_THREADS=1 "$python" -m pytest -q -p no:cacheprovider --tb=short
-  -n logical --maxprocesses 14 --dist worksteal "--targets=cuda,triton")
+  -n logical --maxprocesses 14 --dist worksteal "--targets=cuda,triton"
+  --ignore tests/test_convert_safety.py --ignore tests/test_norm_holder.py) # No target, more imports.
 timed=(--device cuda)
 [ "${REHEARSE:-0}" = 0 ] || timed+=(--rehearse)
 

@@ -24,7 +24,8 @@ from .routing import (
     would_round_a_number,
 )
 
-FEWEST_IN_A_PLANE, _FEWEST_IN_A_GPU_PLANE = 128, 256
+# On an H100, contiguous planes of 256 elements gave 0.9x of eager, and those of 1,024 gave 1.8x.
+FEWEST_IN_A_PLANE, _FEWEST_IN_A_GPU_PLANE = 128, 512
 # Regrouping gained 2.9x on planes of 7, and lost on tensors of 4,096 elements.
 _SHORTEST_GOOD_PLANE, _FEWEST_TO_REGROUP = 8, 1 << 15
 

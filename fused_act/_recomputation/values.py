@@ -196,7 +196,12 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
+    """The general test takes ten times as long as the first two."""
+    return (
+        tensor.is_contiguous()
+        or tensor.is_contiguous(memory_format=torch.channels_last)
+        or torch.ops.aten.is_non_overlapping_and_dense(tensor)
+    )
 
 
 def has_the_same_bits(actual: Tensor, expected: Tensor) -> bool:

@@ -51,6 +51,8 @@ _SPELLED_OUT = {
     "step": _step_passing,
     "squared_relu": lambda x: F.relu(x) ** 2,
     "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
+    # On CUDA, torch's multiplies by a sixth that is rounded to fp32, even in fp64.
+    "hardswish": lambda x: F.hardswish(x.cpu()).to(x.device),
     "softcap": lambda x, cap: cap * torch.tanh(x / cap),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "snake": snake,

@@ -221,7 +221,8 @@ def headline(rows: list[Row]) -> str:
         return f"`{call}`", precision, *(mean_change(members, key, kind) for key in COSTS)
 
     calls = {"converted": "convert(model)", "recompute=False": "convert(model, recompute=False)"}
-    lines = (line(*each, *call) for call in calls.items() for each in PRECISIONS.items())
+    measured = [each for each in PRECISIONS.items() if any(r["section"] == each[0] for r in rows)]
+    lines = (line(*each, *call) for call in calls.items() for each in measured)
     return table(("", "precision", *COSTS.values()), lines)
 
 

@@ -191,7 +191,7 @@ def test_convert_follows_the_branches_of_a_diffusion_block(mode, expected):
 @pytest.mark.only_on("avx2", "cuda")
 @each("is_a_slice", [False, True])
 def test_small_planes_are_left_to_torchs_norm(target, is_a_slice):
-    x = torch.randn(4, 8, 16, 16, requires_grad=True)
+    x = torch.randn(4, 8, 24, 24, requires_grad=True)
     small = x[..., :8, :8] if is_a_slice else x[..., :8, :8].contiguous()
     with fused_act.backend("auto"):
         assert ours.group_norm_act(x, 2).grad_fn.name() == "FusedNormActBackward"

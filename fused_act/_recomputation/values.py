@@ -196,7 +196,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """The general test takes ten times as long as the first two."""
+    """The general test goes through the dispatcher, which is slow."""
     return (
         tensor.is_contiguous()
         or tensor.is_contiguous(memory_format=torch.channels_last)
